@@ -1,0 +1,404 @@
+/* tstage: hand tensors between processes through shared memory.
+ *
+ * These rules hold for every function unless its comment says otherwise.
+ *
+ * Status     A function that can fail returns TSTAGE_OK or a negative enum tstage_status, and
+ *            tstage_last_error() has the text. A failed call changes nothing and writes no output.
+ * Ownership  Arguments are borrowed for the call. A handle written to `out` belongs to the caller
+ *            until its _close or _release function, which accepts NULL. Handles may be given up in
+ *            any order.
+ * Threads    Any function may be called on any thread, at once on one handle, except that nothing
+ *            may use a handle after the call that gives it up has begun.
+ * Fork       A child reconnects by itself when it first uses an inherited client or object.
+ *            Inherited tensors, locks and iterators remain the parent's: releasing one in the child
+ *            does nothing, and an inherited tensor is valid only while the parent holds it.
+ * Timeouts   In nanoseconds. TSTAGE_FOREVER (any negative value) waits; 0 sits out only ordinary
+ *            contention.
+ * Options    Option structs carry their size, and zero selects a field's default. Build them with
+ *            the macro of the same name, or pass NULL.
+ *
+ * The library never prints, exits or installs a signal handler. It keeps one socket open for each
+ * client; the broker takes the closing of that socket for the client's death. */
+#ifndef TSTAGE_H
+#define TSTAGE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TSTAGE_API __attribute__((visibility("default")))
+
+#define TSTAGE_FOREVER ((int64_t)-1)
+#define TSTAGE_MAX_RANK 8
+#define TSTAGE_MAX_COMPONENTS 64
+#define TSTAGE_MAX_NAME 255 /* bytes of UTF-8 with no control character */
+
+typedef struct tstage_client tstage_client;
+typedef struct tstage_tensor tstage_tensor;
+typedef struct tstage_object tstage_object; /* a map, queue, feed or mutex */
+typedef struct tstage_iterator tstage_iterator;
+typedef struct tstage_lock tstage_lock;
+typedef struct tstage_broker tstage_broker;
+
+/* ---- Errors ---- */
+
+enum tstage_status {
+    TSTAGE_OK = 0,
+    TSTAGE_INVALID_ARGUMENT = -1,
+    TSTAGE_RESOURCE_EXHAUSTED = -2,
+    TSTAGE_TIMEOUT = -3,
+    TSTAGE_NOT_FOUND = -4, /* no such name, or the object has been destroyed */
+    TSTAGE_ALREADY_EXISTS = -5,
+    TSTAGE_FAILED_PRECONDITION = -6, /* a finished table, a spent tensor, a closed client */
+    TSTAGE_END_OF_SEQUENCE = -7,
+    TSTAGE_COLOCATION_ERROR = -8,
+    TSTAGE_PERMISSION_DENIED = -9,
+    TSTAGE_UNAVAILABLE = -10, /* the broker, or a feed's last producer, is gone */
+    TSTAGE_DATA_LOSS = -11,   /* shared memory is damaged */
+    TSTAGE_INTERRUPTED = -12, /* the `interrupted` hook ended a wait */
+};
+
+/* The text of this thread's latest failure, valid until its next one. */
+TSTAGE_API const char *tstage_last_error(void);
+
+/* The library's release, as "MAJOR.MINOR.PATCH". */
+TSTAGE_API const char *tstage_version(void);
+
+/* ---- Clients ---- */
+
+/* Lets a language runtime take part in waits. Both run on the calling thread and may be NULL. */
+struct tstage_wait_hooks {
+    /* Runs, perhaps several times in one call, before anything slow: a wait, a request to the
+     * broker, a large copy. Functions that give up a handle may run it too. */
+    void (*will_block)(void);
+    /* Runs after will_block, when a signal interrupts a sleep and twice a second during one.
+     * True ends the call with TSTAGE_INTERRUPTED. */
+    bool (*interrupted)(void);
+};
+
+struct tstage_connect_opts {
+    uint64_t size;
+    const char *socket;    /* default: $TSTAGE_SOCKET, the user's socket, the system's socket */
+    const char *container; /* default: $TSTAGE_CONTAINER, else this user's own */
+    const char *device;    /* default: "host" */
+    /* How long to wait for a broker to appear, and for each of its answers. Default: 5 s. */
+    int64_t timeout_ns;
+    /* How long a wait spins before it sleeps. Default: 50 us. Negative: not at all. */
+    int64_t spin_ns;
+    const struct tstage_wait_hooks *hooks; /* must outlive the client */
+};
+#define TSTAGE_CONNECT_OPTS(...)                                                                   \
+    ((struct tstage_connect_opts){.size = sizeof(struct tstage_connect_opts), __VA_ARGS__})
+
+/* Attaches to a container, which is created on first use.
+ * UNAVAILABLE: no broker. PERMISSION_DENIED: the broker or the container is another user's. */
+TSTAGE_API int tstage_connect(const struct tstage_connect_opts *opts, tstage_client **out);
+
+/* Makes waiting and later calls on the client and its objects fail with FAILED_PRECONDITION, and
+ * ends its temporary variables and its part in feeds and ephemeral objects. Tensors and held locks
+ * stay valid. The handle still has to be closed. */
+TSTAGE_API void tstage_shutdown(tstage_client *client);
+
+/* tstage_shutdown(), and gives up the handle. */
+TSTAGE_API void tstage_close(tstage_client *client);
+
+/* What the defaults resolved to; valid as long as the handle. */
+TSTAGE_API const char *tstage_client_socket(const tstage_client *client);
+TSTAGE_API const char *tstage_client_container(const tstage_client *client);
+TSTAGE_API const char *tstage_client_device(const tstage_client *client);
+
+/* The client's container as JSON (docs/status.md). The caller frees *json with free(). */
+TSTAGE_API int tstage_client_status(tstage_client *client, char **json);
+
+/* Pauses the container's hand-offs and verifies every shared structure in it.
+ * DATA_LOSS: an invariant is broken. TIMEOUT: a stopped process holds a lock. */
+TSTAGE_API int tstage_check(tstage_client *client, int64_t timeout_ns);
+
+/* ---- Tensors ---- */
+
+enum tstage_dtype {
+    TSTAGE_BOOL = 1,
+    TSTAGE_INT8,
+    TSTAGE_INT16,
+    TSTAGE_INT32,
+    TSTAGE_INT64,
+    TSTAGE_UINT8,
+    TSTAGE_UINT16,
+    TSTAGE_UINT32,
+    TSTAGE_UINT64,
+    TSTAGE_FLOAT16,
+    TSTAGE_BFLOAT16,
+    TSTAGE_FLOAT32,
+    TSTAGE_FLOAT64,
+    TSTAGE_COMPLEX64,
+    TSTAGE_COMPLEX128,
+    TSTAGE_FLOAT8_E4M3FN,
+    TSTAGE_FLOAT8_E5M2,
+};
+
+/* "uint8", "float8_e4m3fn" and so on, and bytes per element. NULL and 0 for an unknown dtype. */
+TSTAGE_API const char *tstage_dtype_name(int32_t dtype);
+TSTAGE_API size_t tstage_dtype_size(int32_t dtype);
+/* INVALID_ARGUMENT, listing the dtypes, for an unknown name. */
+TSTAGE_API int tstage_dtype_parse(const char *name, int32_t *dtype);
+
+/* A dtype and a shape. In a declaration, a size of -1 is any size and a rank of -1 any shape. */
+struct tstage_spec {
+    int32_t dtype; /* enum tstage_dtype */
+    int32_t rank;
+    int64_t shape[TSTAGE_MAX_RANK];
+};
+
+struct tstage_tensor_opts {
+    uint64_t size;
+    const char *device; /* default: the client's */
+    int64_t timeout_ns; /* how long to wait for others to release memory; default: not at all */
+};
+#define TSTAGE_TENSOR_OPTS(...)                                                                    \
+    ((struct tstage_tensor_opts){.size = sizeof(struct tstage_tensor_opts), __VA_ARGS__})
+
+/* A writable, row-major, 256-byte aligned tensor in shared memory, with undefined contents.
+ * RESOURCE_EXHAUSTED: no memory, with the numbers and the largest holders. */
+TSTAGE_API int tstage_tensor_alloc(tstage_client *client, const struct tstage_spec *spec,
+                                   const struct tstage_tensor_opts *opts, tstage_tensor **out);
+
+/* Describes the caller's own memory as a read-only tensor, to be the source of a put, copy or
+ * write. Copies nothing: `data` must outlive the handle. `strides` has one step in bytes for each
+ * dimension, or is NULL for row-major. */
+TSTAGE_API int tstage_tensor_wrap(tstage_client *client, const struct tstage_spec *spec,
+                                  const void *data, const int64_t *strides, tstage_tensor **out);
+
+/* tstage_tensor_alloc() with the spec and values of `source`. */
+TSTAGE_API int tstage_tensor_copy(tstage_client *client, const tstage_tensor *source,
+                                  const struct tstage_tensor_opts *opts, tstage_tensor **out);
+
+/* Stores the elements of `source`, row-major, `offset` bytes into `target`, whatever their dtypes.
+ * A large target is filled with streaming stores, which is faster than memcpy. */
+TSTAGE_API int tstage_tensor_write(tstage_tensor *target, uint64_t offset,
+                                   const tstage_tensor *source);
+
+/* Adds a reference for a view of the data, and returns `tensor`. A view that is alive during a put
+ * keeps the buffer from being reused until it is released. */
+TSTAGE_API tstage_tensor *tstage_tensor_retain(tstage_tensor *tensor);
+TSTAGE_API void tstage_tensor_release(tstage_tensor *tensor);
+
+/* True once a put has moved the tensor. Its data is then NULL; its description remains. */
+TSTAGE_API bool tstage_tensor_spent(const tstage_tensor *tensor);
+TSTAGE_API void *tstage_tensor_data(const tstage_tensor *tensor);
+TSTAGE_API const struct tstage_spec *tstage_tensor_spec(const tstage_tensor *tensor);
+TSTAGE_API uint64_t tstage_tensor_nbytes(const tstage_tensor *tensor);
+/* True when others may be reading the same buffer. Nothing stops a write in C: do not make one. */
+TSTAGE_API bool tstage_tensor_readonly(const tstage_tensor *tensor);
+TSTAGE_API const char *tstage_tensor_device(const tstage_tensor *tensor);
+
+/* ---- Named objects ---- */
+
+enum tstage_kind {
+    TSTAGE_MAP = 1,
+    TSTAGE_QUEUE,
+    TSTAGE_FEED,
+    TSTAGE_MUTEX,
+    TSTAGE_VARIABLE,
+};
+
+enum tstage_object_flag {
+    TSTAGE_ORDERED = 1 << 0,         /* a map whose pop takes the smallest ready key */
+    TSTAGE_EPHEMERAL = 1 << 1,       /* destroyed when no client has it open */
+    TSTAGE_SKIP_SLOW = 1 << 2,       /* a feed that drops a slow reader's oldest tuple */
+    TSTAGE_COLOCATION_WARN = 1 << 3, /* counts use from another device instead of refusing it */
+};
+
+/* An object's definition. With no components, an _open function only opens. */
+struct tstage_object_opts {
+    uint64_t size;
+    const struct tstage_spec *components; /* what a tuple holds */
+    uint32_t component_count;
+    uint32_t flags;        /* enum tstage_object_flag */
+    uint64_t capacity;     /* tuples; default: no limit, or 4 for a feed */
+    uint64_t memory_limit; /* bytes of payload in a map or queue; default: no limit */
+    const char *device;    /* default: the client's */
+    /* Open only the object with this tstage_object_id(), not a later one of the same name. */
+    uint64_t id;
+};
+#define TSTAGE_OBJECT_OPTS(...)                                                                    \
+    ((struct tstage_object_opts){.size = sizeof(struct tstage_object_opts), __VA_ARGS__})
+
+/* Each creates the named object or opens it. A mutex is created unless `opts` has an id.
+ * NOT_FOUND: nothing to open. ALREADY_EXISTS: the name has another definition; both are shown. */
+TSTAGE_API int tstage_map_open(tstage_client *client, const char *name,
+                               const struct tstage_object_opts *opts, tstage_object **out);
+TSTAGE_API int tstage_queue_open(tstage_client *client, const char *name,
+                                 const struct tstage_object_opts *opts, tstage_object **out);
+TSTAGE_API int tstage_feed_open(tstage_client *client, const char *name,
+                                const struct tstage_object_opts *opts, tstage_object **out);
+TSTAGE_API int tstage_mutex_open(tstage_client *client, const char *name,
+                                 const struct tstage_object_opts *opts, tstage_object **out);
+TSTAGE_API void tstage_object_close(tstage_object *object);
+
+/* Valid as long as the handle. The definition has every field filled in. */
+TSTAGE_API const char *tstage_object_name(const tstage_object *object);
+TSTAGE_API enum tstage_kind tstage_object_kind(const tstage_object *object);
+TSTAGE_API uint64_t tstage_object_id(const tstage_object *object);
+TSTAGE_API const struct tstage_object_opts *tstage_object_definition(const tstage_object *object);
+
+/* Ready tuples in a map or queue; in a feed, those that some reader has yet to take. */
+TSTAGE_API int tstage_object_size(tstage_object *object, int64_t timeout_ns, uint64_t *size);
+/* Drops every tuple of a map or queue, incomplete ones too. */
+TSTAGE_API int tstage_object_clear(tstage_object *object, int64_t timeout_ns);
+/* Ends the stream: puts fail, and readers drain what is there and then get END_OF_SEQUENCE. */
+TSTAGE_API int tstage_object_finish(tstage_object *object, int64_t timeout_ns);
+/* Frees the name and the contents. Waiting and later calls on any handle fail with NOT_FOUND. */
+TSTAGE_API int tstage_object_destroy(tstage_object *object);
+/* The same by name, for an object or variable of any kind. */
+TSTAGE_API int tstage_remove(tstage_client *client, const char *name);
+
+/* ---- Maps, queues and feeds ----
+ *
+ * A put moves each writable tensor that this client allocated or got, which is then spent, and
+ * copies any other. The caller still releases every handle.
+ *
+ * `count` is the length of `values`, `out` and `indices`. Indices name components and increase
+ * strictly; NULL names them all. A tensor from a get or pop is writable unless someone still holds
+ * it from a peek. One from a peek or a feed is read-only.
+ *
+ * INVALID_ARGUMENT: a wrong count, index, dtype or shape. RESOURCE_EXHAUSTED: a tuple larger than
+ * memory_limit, or no memory for a copy. FAILED_PRECONDITION: a put after finish. */
+
+/* ALREADY_EXISTS: the put would complete a key that is already ready. */
+TSTAGE_API int tstage_map_put(tstage_object *map, int64_t key, const int32_t *indices,
+                              tstage_tensor *const *values, size_t count, int64_t timeout_ns);
+TSTAGE_API int tstage_map_get(tstage_object *map, int64_t key, const int32_t *indices,
+                              tstage_tensor **out, size_t count, int64_t timeout_ns);
+TSTAGE_API int tstage_map_peek(tstage_object *map, int64_t key, const int32_t *indices,
+                               tstage_tensor **out, size_t count, int64_t timeout_ns);
+TSTAGE_API int tstage_map_pop(tstage_object *map, int64_t *key, const int32_t *indices,
+                              tstage_tensor **out, size_t count, int64_t timeout_ns);
+TSTAGE_API int tstage_map_incomplete_size(tstage_object *map, int64_t timeout_ns, uint64_t *size);
+
+TSTAGE_API int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values, size_t count,
+                                int64_t timeout_ns);
+TSTAGE_API int tstage_queue_get(tstage_object *queue, tstage_tensor **out, size_t count,
+                                int64_t timeout_ns);
+/* Position 0 is the oldest tuple. */
+TSTAGE_API int tstage_queue_peek(tstage_object *queue, int64_t position, tstage_tensor **out,
+                                 size_t count, int64_t timeout_ns);
+
+/* Either call makes the client one of the feed's producers until it closes or dies. */
+TSTAGE_API int tstage_feed_put(tstage_object *feed, tstage_tensor *const *values, size_t count,
+                               int64_t timeout_ns);
+TSTAGE_API int tstage_feed_wait_for_readers(tstage_object *feed, uint32_t readers,
+                                            int64_t timeout_ns);
+
+/* ---- Iterators ---- */
+
+/* An anonymous iterator over tuples of the declared components. It has no source yet. */
+TSTAGE_API int tstage_iterator_create(tstage_client *client, const struct tstage_spec *components,
+                                      size_t count, tstage_iterator **out);
+/* Points the iterator at a feed, queue or ordered map of the same container, and lets go of its
+ * earlier source. On a feed it gets the tuples put from now on whose number is `shard` modulo
+ * `shard_count`; other sources take only (0, 1). `source` may be closed afterwards. */
+TSTAGE_API int tstage_iterator_make(tstage_iterator *iterator, tstage_object *source,
+                                    uint32_t shard, uint32_t shard_count, int64_t timeout_ns);
+/* FAILED_PRECONDITION: before a make. END_OF_SEQUENCE: until the next make. UNAVAILABLE: a feed's
+ * last producer left without finishing it. INVALID_ARGUMENT: the next tuple, which stays where it
+ * is, has a shape other than the declared one. */
+TSTAGE_API int tstage_iterator_get_next(tstage_iterator *iterator, tstage_tensor **out,
+                                        size_t count, int64_t timeout_ns);
+/* How many tuples a feed has dropped for this iterator since its make, up to its latest get. */
+TSTAGE_API uint64_t tstage_iterator_skipped(const tstage_iterator *iterator);
+TSTAGE_API void tstage_iterator_release(tstage_iterator *iterator);
+
+/* ---- Locks ----
+ *
+ * A lock is a value: any thread may use it, and the mutex is free when its last reference goes.
+ * Calls that can end a reference take its address, and set it to NULL when they succeed. */
+
+#define TSTAGE_LOCK_TOKEN_SIZE 32
+
+/* Waiters get the mutex in order of arrival. It is not re-entrant. */
+TSTAGE_API int tstage_mutex_lock(tstage_object *mutex, int64_t timeout_ns, tstage_lock **out);
+/* True if the previous holder died, or its token expired, with the lock held. */
+TSTAGE_API bool tstage_lock_owner_died(const tstage_lock *lock);
+TSTAGE_API int tstage_lock_share(tstage_lock *lock, tstage_lock **out);
+/* Unlocks. FAILED_PRECONDITION: another reference exists, or *lock is NULL or inherited. */
+TSTAGE_API int tstage_lock_consume(tstage_lock **lock);
+/* Turns the only reference into a token for one tstage_lock_adopt() in any client of the container.
+ * The mutex stays locked; if `ttl_ns` passes first, that counts as the holder's death. */
+TSTAGE_API int tstage_lock_transfer(tstage_lock **lock, int64_t ttl_ns,
+                                    uint8_t token[TSTAGE_LOCK_TOKEN_SIZE]);
+/* FAILED_PRECONDITION: the token has expired or has been adopted. */
+TSTAGE_API int tstage_lock_adopt(tstage_client *client, const uint8_t *token, size_t token_size,
+                                 tstage_lock **out);
+TSTAGE_API void tstage_lock_release(tstage_lock *lock);
+
+/* ---- Variables ----
+ *
+ * A variable is a named, writable tensor that starts zeroed. Its definition has one component, of
+ * known shape. A handle stays valid after the variable is gone. */
+
+/* Creates or opens a variable; with no component, opens one of either kind. */
+TSTAGE_API int tstage_variable_open(tstage_client *client, const char *name,
+                                    const struct tstage_object_opts *opts, tstage_tensor **out);
+/* Creates a variable that goes when this client does. ALREADY_EXISTS: the name is taken. */
+TSTAGE_API int tstage_temporary_variable_create(tstage_client *client, const char *name,
+                                                const struct tstage_object_opts *opts,
+                                                tstage_tensor **out);
+/* Frees the name and returns the variable's own memory as its final value.
+ * INVALID_ARGUMENT: `ref` is neither NULL nor a handle of this variable, or it is not temporary. */
+TSTAGE_API int tstage_temporary_variable_destroy(tstage_client *client, const char *name,
+                                                 const tstage_tensor *ref, tstage_tensor **out);
+/* The variable behind a tensor, for tstage_object_name() and tstage_object_id(); else NULL. */
+TSTAGE_API const tstage_object *tstage_tensor_variable(const tstage_tensor *tensor);
+
+/* ---- Brokers and containers ----
+ *
+ * These talk to the broker that `opts` names without attaching to a container. */
+
+/* Every container that this user may open, or only opts->container if that is set, as JSON
+ * (docs/status.md). The caller frees *json with free(). */
+TSTAGE_API int tstage_broker_status(const struct tstage_connect_opts *opts, char **json);
+
+struct tstage_container_opts {
+    uint64_t size;
+    uint64_t quota;    /* bytes of regions; default: only the broker's limit */
+    const char *group; /* a group, by name or number, whose members may open it too */
+    const char *owner; /* a user, by name or number; only root may name another */
+};
+#define TSTAGE_CONTAINER_OPTS(...)                                                                 \
+    ((struct tstage_container_opts){.size = sizeof(struct tstage_container_opts), __VA_ARGS__})
+
+/* Creates a container that stays until it is removed; one created by tstage_connect() goes once it
+ * has no clients and no objects. ALREADY_EXISTS: it exists with other options. */
+TSTAGE_API int tstage_container_create(const struct tstage_connect_opts *opts, const char *name,
+                                       const struct tstage_container_opts *container_opts);
+/* Frees the name and destroys the objects. The memory goes with the last attached client. */
+TSTAGE_API int tstage_container_remove(const struct tstage_connect_opts *opts, const char *name);
+
+struct tstage_broker_opts {
+    uint64_t size;
+    const char *program;     /* default: "tstaged", searched for in $PATH */
+    const char *const *args; /* further options for tstaged, ending with NULL */
+};
+#define TSTAGE_BROKER_OPTS(...)                                                                    \
+    ((struct tstage_broker_opts){.size = sizeof(struct tstage_broker_opts), __VA_ARGS__})
+
+/* Starts a private broker in a process group of its own and waits until it listens. It exits with
+ * this process, not with the calling thread or a forked child. A failure carries its message. */
+TSTAGE_API int tstage_broker_start(const struct tstage_broker_opts *opts, tstage_broker **out);
+TSTAGE_API const char *tstage_broker_socket(const tstage_broker *broker);
+TSTAGE_API int tstage_broker_pid(const tstage_broker *broker);
+/* Ends the broker and waits for it; in a forked child, only gives up the handle. */
+TSTAGE_API void tstage_broker_stop(tstage_broker *broker);
+
+/* Reads a size as every tstage program does: "512M", "512MiB", "2g", "1.5G"; units of 1024. */
+TSTAGE_API int tstage_size_parse(const char *text, uint64_t *bytes);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

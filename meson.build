@@ -1,0 +1,29 @@
+project(
+  'tstage',
+  'c',
+  version: '0.1.0',
+  meson_version: '>=0.61',
+  default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized', 'b_ndebug=false'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DTSTAGE_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments(
+    '-Wshadow',
+    '-Wstrict-prototypes',
+    '-Wmissing-prototypes',
+    '-Wformat=2',
+    '-Wvla',
+  ),
+  language: 'c',
+)
+
+threads_dep = dependency('threads')
+jansson_dep = dependency('jansson')
+
+subdir('shm')
+subdir('device')
+subdir('broker')
+subdir('libclient')
