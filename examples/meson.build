@@ -1,0 +1,1 @@
+executable('queue', 'queue.c', dependencies: tstage_dep)

@@ -1,0 +1,146 @@
+"""The programs in examples/, run as a new user would run them."""
+
+import contextlib
+import gzip
+import os
+import re
+import select
+import signal
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+TRAIN = [sys.executable, Path(__file__).parents[2] / "examples/train.py"]
+IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
+
+
+def run(*command):
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+
+
+def accuracy(done):
+    assert done.returncode == 0, done.stderr
+    return float(re.search(r"^test accuracy: ([\d.]+)%$", done.stdout, re.MULTILINE)[1])
+
+
+def idx(array):
+    return struct.pack(f">2x2B{array.ndim}I", 8, array.ndim, *array.shape) + array.tobytes()
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Unpacked IDX files in which an image's label is the number of its one bright row."""
+    folder = tmp_path / "my data"
+    folder.mkdir()
+    labels = (np.arange(1000) % 10).astype(np.uint8)
+    images = np.zeros((1000, 28, 28), np.uint8)
+    images[np.arange(1000), labels] = 255
+    for split in ("train", "t10k"):
+        (folder / f"{split}-images-idx3-ubyte").write_bytes(idx(images))
+        (folder / f"{split}-labels-idx1-ubyte").write_bytes(idx(labels))
+    return folder
+
+
+def test_training_on_fashion_mnist_reaches_80_percent_and_reports_its_speed_and_pages():
+    done = run(*TRAIN)
+    assert accuracy(done) >= 80
+    assert "Zalando" in done.stdout
+    assert re.search(r"^batches a second: [1-9]\d*$", done.stdout, re.MULTILINE)
+    assert re.search(r"^page size: \d+ KiB \(\w+\)", done.stdout, re.MULTILINE)
+    assert "3000/3000" in done.stderr
+
+
+def test_data_may_be_gzipped_unpacked_or_unpacked_under_the_old_name(data):
+    (data / f"{IMAGES}.gz").write_bytes(gzip.compress((data / IMAGES).read_bytes()))
+    (data / IMAGES).unlink()
+    (data / LABELS).rename(data / f"{LABELS}.gz")
+    assert accuracy(run(*TRAIN, "--data", data)) == 100
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (IMAGES, None, f"there is no {IMAGES} or {IMAGES}.gz in .*my data"),
+        (IMAGES, lambda old: old[:-1], f"{IMAGES} is cut short: it has 784015 bytes .* 784016"),
+        (IMAGES, lambda old: b"", f"{IMAGES} is cut short: it has 0 bytes"),
+        (IMAGES, lambda old: gzip.compress(old)[:200], f"{IMAGES} is cut short or damaged"),
+        (LABELS, lambda old: b"<!DOCTYPE html>", f"{LABELS} is not an IDX file"),
+        (LABELS, lambda old: idx(np.zeros(7, np.uint8)), r"\(1000, 28, 28\) pixels, and 7 labels"),
+        (LABELS, lambda old: old[:-1] + b"\x2a", "labels up to 42"),
+    ],
+    ids=["missing", "short", "empty", "short-gzip", "web-page", "too-few-labels", "bad-label"],
+)
+def test_bad_data_is_one_line_that_names_the_fault(data, name, change, message):
+    if change:
+        (data / name).write_bytes(change((data / name).read_bytes()))
+    else:
+        (data / name).unlink()
+    done = run(*TRAIN, "--data", data)
+    assert done.returncode == 1
+    assert re.fullmatch(f"error: .*{message}.*\n", done.stderr)
+
+
+def descendants(pid):
+    """Oldest first."""
+    children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    return [each for child in children for each in (child, *descendants(child))]
+
+
+@pytest.fixture
+def job(data):
+    """An endless training run, once batches flow. Afterwards, none of its processes may remain."""
+    with (
+        subprocess.Popen(
+            ["env", "--default-signal=INT", *TRAIN, "--data", data, "--epochs", "10000000"],
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        ) as process,
+        contextlib.ExitStack() as cleanup,
+    ):
+        cleanup.callback(process.kill)
+        progress = b""
+        while not re.search(rb" [1-9]\d+/\d+ ", progress):
+            more = os.read(process.stderr.fileno(), 4096)
+            assert more, progress.decode()
+            progress += more
+        process.family = descendants(process.pid)
+        exits = [os.pidfd_open(pid) for pid in process.family]
+        for fd in exits:
+            cleanup.callback(os.close, fd)
+        yield process
+        survivors = [fd for fd in exits if not select.select([fd], [], [], 10)[0]]
+        for fd in survivors:
+            signal.pidfd_send_signal(fd, signal.SIGKILL)
+        assert not survivors
+
+
+@pytest.mark.parametrize(("victim", "name"), [(-5, "relay"), (-4, "loader 0"), (-1, "trainer 1")])
+def test_a_killed_process_ends_the_job_with_an_error(job, victim, name):
+    os.kill(job.family[victim], signal.SIGKILL)
+    errors = job.communicate(timeout=30)[1].decode()
+    assert job.returncode == 1
+    assert f"error: {name} ended early: Killed" in errors
+
+
+def test_ctrl_c_ends_the_job_quietly(job):
+    os.killpg(job.pid, signal.SIGINT)
+    errors = job.communicate(timeout=30)[1].decode()
+    assert job.returncode == 130
+    assert "Traceback" not in errors
+
+
+def test_killing_the_main_process_leaves_nothing_running(job):
+    assert len(job.family) >= 6  # the broker, the relay, two loaders and two trainers
+    job.kill()
+    assert job.wait(timeout=30) == -signal.SIGKILL
+
+
+def test_the_c_example_passes_five_batches(broker, monkeypatch):
+    monkeypatch.setenv("TSTAGE_SOCKET", str(broker.socket))
+    done = run(Path(os.environ["TSTAGE_BUILD"], "examples/queue"))
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == [f"got a batch whose sum is {n}000" for n in range(1, 6)]
