@@ -1,0 +1,141 @@
+"""What benchmarks are made of. Each bench_NAME.py has `measure(quick) -> list[Table]`."""
+
+import contextlib
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+
+Figures = dict[str, float]  # a name ends with its unit: "ns", "p99_ns", "batches_per_s"
+Contender = Callable[[], Figures]  # runs one round
+
+
+@dataclass
+class Ratio:
+    """How many times better one row is than another. `target` is the least that is aimed for."""
+
+    label: str
+    ours: str
+    theirs: str
+    target: float | None = None
+    figure: str | None = None  # default: the first
+
+
+@dataclass
+class Table:
+    title: str
+    rows: dict[str, Figures]
+    ratios: list[Ratio]
+
+    def advantage(self, ratio: Ratio) -> float:
+        figure = ratio.figure or next(iter(self.rows[ratio.ours]))
+        ours, theirs = self.rows[ratio.ours][figure], self.rows[ratio.theirs][figure]
+        return ours / theirs if figure.endswith("per_s") else theirs / ours
+
+
+def interleave(contenders: dict[str, Contender], rounds: int) -> dict[str, Figures]:
+    """Runs the contenders in turn, so that a drifting machine treats all alike; gives medians."""
+    results: dict[str, list[Figures]] = {name: [] for name in contenders}
+    for number in range(1, rounds + 1):
+        for name, contender in contenders.items():
+            _show_progress(f"round {number} of {rounds}: {name}")
+            results[name].append(contender())
+    _show_progress("")
+    return {
+        name: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
+        for name, runs in results.items()
+    }
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr)
+
+
+def _tied_to_us(*command: object) -> list[str]:
+    """A command line whose process ends with this one, even after SIGKILL."""
+    return ["setpriv", "--pdeathsig", "TERM", *map(str, command)]
+
+
+def _output(*command: object) -> str:
+    """The last line that a command prints."""
+    done = subprocess.run(_tied_to_us(*command), stdout=subprocess.PIPE, text=True, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(map(str, command))} failed with status {done.returncode}")
+    return done.stdout.rstrip("\n").rpartition("\n")[2]
+
+
+def sample(*command: object) -> Contender:
+    """A program whose last line of output is a JSON object of figures."""
+    return lambda: json.loads(_output(*command))
+
+
+def built(path: str) -> Path:
+    return Path(os.environ["TSTAGE_BUILD"], path)
+
+
+def trials(
+    measurement: str,
+    contenders: dict[str, tuple[str, int]],
+    quick: bool,
+    *,
+    rounds: int = 11,
+    milliseconds: int = 200,
+) -> dict[str, Figures]:
+    """Interleaves runs of the C program, each row being a contender and its parameter."""
+    if quick:
+        rounds, milliseconds = 1, 10
+    program = built("tests/bench/trial")
+    with broker():
+        return interleave(
+            {
+                row: sample(program, measurement, contender, milliseconds, parameter)
+                for row, (contender, parameter) in contenders.items()
+            },
+            rounds,
+        )
+
+
+@contextlib.contextmanager
+def server(*command: object, **options: Any) -> Iterator[subprocess.Popen[str]]:
+    with subprocess.Popen(_tied_to_us(*command), text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def broker() -> Iterator[None]:
+    """A private broker in $TSTAGE_SOCKET. Clients wait for it to listen."""
+    with tempfile.TemporaryDirectory(prefix="tstage-bench-") as folder:
+        socket = f"{folder}/socket"
+        with server(built("broker/tstaged"), "--socket", socket, stdout=sys.stderr):
+            # DPDK keeps its files in $RUNTIME_DIRECTORY.
+            before = os.environ.copy()
+            os.environ.update(TSTAGE_SOCKET=socket, RUNTIME_DIRECTORY=folder)
+            try:
+                yield
+            finally:
+                os.environ.clear()
+                os.environ.update(before)
+
+
+@functools.cache
+def python(packages: Literal["torch", "peers"]) -> Path:
+    """An interpreter with the current tstage, and the tests' packages or those of peers.txt."""
+    if packages == "torch":
+        return Path(_output(ROOT / "tests/environment"), "bin/python")
+    folder = ROOT / "build/bench-peers"
+    _output(ROOT / "deploy/python-environment", folder, "--requirement", HERE / "peers.txt")
+    return folder / "bin/python"
