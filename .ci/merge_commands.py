@@ -1,6 +1,6 @@
 """usage: merge_commands.py TARGET BUILD...
 
-Writes TARGET/compile_commands.json with one command for each hand-written source file of the builds,
+Writes TARGET/compile_commands.json with one command for each source file that the builds compile,
 and prints those files, each followed by NUL. Clang-tidy would otherwise analyse a file again for
 every library and test that it is compiled into.
 """
