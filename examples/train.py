@@ -3,6 +3,8 @@
 loader 0 --+                                   +-- trainer 0 --+
            +--> ordered map --> relay --> feed +               +--> temporary variable
 loader 1 --+                                   +-- trainer 1 --+    (under a mutex)
+
+It needs a broker. For a private one: tstage run -- python train.py
 """
 
 import argparse
@@ -42,31 +44,30 @@ def predict(weights: np.ndarray, images: np.ndarray) -> np.ndarray:
     return odds / odds.sum(axis=1, keepdims=True)
 
 
-def load(client: tstage.Client, data: fashion_mnist.Split, steps: range) -> None:
+def load(staged: tstage.Map, data: fashion_mnist.Split, steps: range) -> None:
     """Writes batches straight into shared memory and stages them by step number."""
-    staged = client.map("staged")
     for step in steps:
         rows = np.random.default_rng(step).integers(len(data.labels), size=BATCH)
-        images = client.empty((BATCH, PIXELS), "float32")
+        images = staged.client.empty((BATCH, PIXELS), "float32")
         normalize(data.images[rows], out=np.asarray(images))
         staged.put(step, [images], indices=[IMAGES])  # moves the tensor; waits at memory_limit
         staged.put(step, [data.labels[rows]], indices=[LABELS])  # copies an ordinary array
 
 
-def relay(client: tstage.Client, steps: int) -> None:
+def relay(staged: tstage.Map, feed: tstage.Feed, steps: int) -> None:
     """Moves each batch, once it is complete and its turn has come, from the map to the feed."""
-    staged, feed = client.map("staged"), client.feed("batches")
     feed.wait_for_readers(TRAINERS)
     for step in tqdm(range(steps), desc="training", unit="batch"):
         feed.put(staged.get(step))
     feed.finish()
 
 
-def train(client: tstage.Client, rank: int, steps: int) -> None:
+def train(feed: tstage.Feed, rank: int, steps: int) -> None:
     """Learns from its shard of the feed, then adds its share to the merged weights."""
+    client = feed.client
     weights = np.zeros((PIXELS + 1, CLASSES), np.float32)
     batches = client.iterator(DTYPES)
-    batches.make(client.feed("batches"), shard=(rank, TRAINERS))
+    batches.make(feed, shard=(rank, TRAINERS))
     for step, batch in enumerate(batches):
         images, labels = np.asarray(batch[IMAGES]), np.asarray(batch[LABELS])  # views
         error = predict(weights, images)
@@ -76,7 +77,7 @@ def train(client: tstage.Client, rank: int, steps: int) -> None:
         weights[-1] -= error.sum(axis=0)
 
     merged = np.asarray(client.variable("merged"))
-    with client.mutex("merging").lock():
+    with client.mutex("merging", ephemeral=True).lock():
         merged += weights / TRAINERS
 
 
@@ -92,20 +93,19 @@ def main() -> None:
     steps = options.epochs * -(-len(training.labels) // BATCH)
     print(fashion_mnist.CREDIT, flush=True)
 
-    with tstage.Broker() as broker, broker.connect() as client:
-        client.map("staged", DTYPES, ordered=True, memory_limit=8 << 20)
-        client.feed("batches", DTYPES, capacity=8)
+    with tstage.connect() as client:
+        # Temporary and ephemeral objects go with the job, however it ends.
         merged = client.temporary_variable("merged", (PIXELS + 1, CLASSES), "float32")
+        staged = client.map("staged", DTYPES, ordered=True, memory_limit=8 << 20, ephemeral=True)
+        feed = client.feed("batches", DTYPES, capacity=8, ephemeral=True)
 
+        jobs = {"relay": (relay, staged, feed, steps)}
+        for rank in range(LOADERS):
+            jobs[f"loader {rank}"] = (load, staged, training, range(rank, steps, LOADERS))
+        for rank in range(TRAINERS):
+            jobs[f"trainer {rank}"] = (train, feed, rank, steps)
         started = time.perf_counter()
-        run_together(
-            {"relay": (relay, client, steps)}
-            | {
-                f"loader {rank}": (load, client, training, range(rank, steps, LOADERS))
-                for rank in range(LOADERS)
-            }
-            | {f"trainer {rank}": (train, client, rank, steps) for rank in range(TRAINERS)}
-        )
+        run_together(jobs)
         seconds = time.perf_counter() - started
 
         weights = np.asarray(client.destroy_temporary_variable("merged", ref=merged))

@@ -18,6 +18,11 @@ TRAIN = [sys.executable, Path(__file__).parents[2] / "examples/train.py"]
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
 
+@pytest.fixture(autouse=True)
+def on_the_private_broker(broker, monkeypatch):
+    monkeypatch.setenv("TSTAGE_SOCKET", str(broker.socket))
+
+
 def run(*command):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
 
@@ -46,7 +51,7 @@ def data(tmp_path):
 
 
 def test_training_on_fashion_mnist_reaches_80_percent_and_reports_its_speed_and_pages():
-    done = run(*TRAIN)
+    done = run("tstage", "run", "--", *TRAIN)
     assert accuracy(done) >= 80
     assert "Zalando" in done.stdout
     assert re.search(r"^batches a second: [1-9]\d*$", done.stdout, re.MULTILINE)
@@ -126,6 +131,13 @@ def test_a_killed_process_ends_the_job_with_an_error(job, victim, name):
     assert f"error: {name} ended early: Killed" in errors
 
 
+def test_a_job_leaves_no_names_behind_and_can_run_again(job, data, client):
+    os.kill(job.family[-1], signal.SIGKILL)
+    job.communicate(timeout=30)
+    assert accuracy(run(*TRAIN, "--data", data)) == 100
+    assert client.status()["objects"] == []
+
+
 def test_ctrl_c_ends_the_job_quietly(job):
     os.killpg(job.pid, signal.SIGINT)
     errors = job.communicate(timeout=30)[1].decode()
@@ -134,13 +146,12 @@ def test_ctrl_c_ends_the_job_quietly(job):
 
 
 def test_killing_the_main_process_leaves_nothing_running(job):
-    assert len(job.family) >= 6  # the broker, the relay, two loaders and two trainers
+    assert len(job.family) >= 5  # the relay, two loaders and two trainers
     job.kill()
     assert job.wait(timeout=30) == -signal.SIGKILL
 
 
-def test_the_c_example_passes_five_batches(broker, monkeypatch):
-    monkeypatch.setenv("TSTAGE_SOCKET", str(broker.socket))
+def test_the_c_example_passes_five_batches():
     done = run(Path(os.environ["TSTAGE_BUILD"], "examples/queue"))
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == [f"got a batch whose sum is {n}000" for n in range(1, 6)]
