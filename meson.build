@@ -27,3 +27,7 @@ subdir('shm')
 subdir('device')
 subdir('broker')
 subdir('libclient')
+
+if get_option('python')
+  subdir('libclient/python')
+endif

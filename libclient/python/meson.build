@@ -1,0 +1,58 @@
+if meson.version().version_compare('>=1.3')
+  py = import('python').find_installation(pure: false)
+
+  py.extension_module(
+    '_native',
+    files(
+      'native/arguments.c',
+      'native/broker.c',
+      'native/call.c',
+      'native/client.c',
+      'native/dlpack.c',
+      'native/errors.c',
+      'native/iterator.c',
+      'native/lock.c',
+      'native/module.c',
+      'native/object.c',
+      'native/resource.c',
+      'native/scalar.c',
+      'native/source.c',
+      'native/spec.c',
+      'native/table.c',
+      'native/tensor.c',
+    ),
+    dependencies: [tstage_static_dep, cc.find_library('m')],
+    # Keeps the library's symbols private: calls are direct, and a libtstage.so that the process
+    # has loaded for another purpose cannot stand in for half of them.
+    link_args: '-Wl,--exclude-libs,ALL',
+    limited_api: '3.11',
+    subdir: 'tstage',
+    install: true,
+  )
+else
+  error('The Python package needs meson 1.3 or later, which "pip install ." fetches by itself')
+endif
+
+py.install_sources(
+  'tstage/__init__.py',
+  'tstage/_broker.py',
+  'tstage/_client.py',
+  'tstage/_definition.py',
+  'tstage/_dtypes.py',
+  'tstage/_errors.py',
+  'tstage/_native.pyi',
+  'tstage/_objects.py',
+  'tstage/py.typed',
+  subdir: 'tstage',
+)
+
+# tstage.Broker runs this copy. Where the one on PATH ends up depends on how pip was called.
+custom_target(
+  'packaged-tstaged',
+  input: tstaged,
+  output: 'tstaged',
+  command: ['cp', '@INPUT@', '@OUTPUT@'],
+  install: true,
+  install_dir: py.get_install_dir() / 'tstage',
+  install_tag: 'python-runtime',
+)

@@ -1,0 +1,210 @@
+/* Tensors out to other libraries, and their arrays in, as DLPack capsules. */
+#include "native.h"
+
+#include "dlpack.h"
+
+#define PAYLOAD_ALIGNMENT 256
+#define COPY_WITHOUT_GIL_BYTES ((size_t)64 * 1024)
+
+/* Holds no Python object: a consumer may call the deleter on any thread, without the GIL, and
+ * after the interpreter has ended. Either `retained` or `copy` is set. */
+struct exported {
+    union {
+        struct dlpack_legacy legacy;
+        struct dlpack_versioned versioned;
+    };
+    tstage_tensor *retained;
+    void *copy;
+    int64_t shape[TSTAGE_MAX_RANK];
+    int64_t strides[TSTAGE_MAX_RANK];
+};
+
+static void exported_free(struct exported *exported)
+{
+    tstage_tensor_release(exported->retained);
+    free(exported->copy);
+    free(exported);
+}
+
+static void delete_legacy(struct dlpack_legacy *managed)
+{
+    exported_free(managed->context);
+}
+
+static void delete_versioned(struct dlpack_versioned *managed)
+{
+    exported_free(managed->context);
+}
+
+/* A consumer renames the capsule when it takes over the duty to call the deleter. */
+static void delete_unless_consumed(PyObject *capsule)
+{
+    const char *name = PyCapsule_GetName(capsule);
+    if (PyCapsule_IsValid(capsule, DLPACK_LEGACY_CAPSULE) ||
+        PyCapsule_IsValid(capsule, DLPACK_VERSIONED_CAPSULE))
+        exported_free(PyCapsule_GetPointer(capsule, name));
+}
+
+/* The copy is in private memory, so it needs neither the broker nor room in the container. */
+static int replace_by_copy(struct exported *exported, void **data)
+{
+    size_t size = tstage_tensor_nbytes(exported->retained);
+    if (posix_memalign(&exported->copy, PAYLOAD_ALIGNMENT, size ? size : 1) != 0)
+        return FAIL(TSTAGE_RESOURCE_EXHAUSTED, "no private memory for a copy of %zu bytes", size);
+
+    PyThreadState *saved = size >= COPY_WITHOUT_GIL_BYTES ? PyEval_SaveThread() : NULL;
+    if (size)
+        memcpy(exported->copy, *data, size);
+    tstage_tensor_release(exported->retained);
+    if (saved)
+        PyEval_RestoreThread(saved);
+    exported->retained = NULL;
+    *data = exported->copy;
+    return 0;
+}
+
+static struct dlpack_tensor describe_export(struct exported *exported,
+                                            const struct tstage_spec *spec, void *data)
+{
+    uint64_t stride = 1;
+    for (int32_t i = spec->rank - 1; i >= 0; i--) {
+        exported->shape[i] = spec->shape[i];
+        exported->strides[i] = (int64_t)stride;
+        stride *= (uint64_t)spec->shape[i];
+    }
+    return (struct dlpack_tensor){
+        .data = data,
+        .device_type = DLPACK_CPU,
+        .rank = spec->rank,
+        .type_code = dtype_codes[spec->dtype].dlpack,
+        .bits = (uint8_t)(tstage_dtype_size(spec->dtype) * 8),
+        .lanes = 1,
+        .shape = exported->shape,
+        .strides = exported->strides,
+    };
+}
+
+static int parse_pair(PyObject *pair, const char *what, int *first, int *second)
+{
+    if (is_none(pair) || (PyTuple_Check(pair) && PyArg_ParseTuple(pair, "ii", first, second)))
+        return 0;
+    PyErr_Clear();
+    PyErr_Format(PyExc_TypeError, "%s must be a pair of integers, not %.80R", what, pair);
+    return -1;
+}
+
+PyObject *dlpack_export(struct tensor *self, PyObject *const *args, Py_ssize_t nargs,
+                        PyObject *kwnames)
+{
+    static const struct signature signature = {
+        "__dlpack__", 0, {"stream", "max_version", "dl_device", "copy"}};
+    PyObject *given[MAX_PARAMETERS];
+    int major = 0, minor = 0, device_type = DLPACK_CPU, device_id = 0;
+    if (parse_arguments(&signature, args, nargs, kwnames, given) < 0 ||
+        parse_pair(given[1], "max_version", &major, &minor) < 0 ||
+        parse_pair(given[2], "dl_device", &device_type, &device_id) < 0)
+        return NULL;
+    if (!is_none(given[0]) || device_type != DLPACK_CPU)
+        return PyErr_Format(PyExc_BufferError,
+                            "%R is in host memory: it takes no stream and no other device", self);
+
+    /* Torch ignores the read-only flag, so only a consumer that insists gets the shared memory. */
+    bool readonly = self->handle && tstage_tensor_readonly(self->handle);
+    int copy = is_none(given[3]) ? readonly : PyObject_IsTrue(given[3]);
+    if (copy < 0)
+        return NULL;
+
+    struct exported *exported = calloc(1, sizeof(*exported));
+    if (!exported)
+        return PyErr_NoMemory();
+    void *data;
+    PyObject *capsule = NULL;
+    exported->retained = tensor_retain_view(self, &data);
+    if (!exported->retained || (copy && replace_by_copy(exported, &data) < 0))
+        goto out;
+
+    struct dlpack_tensor tensor = describe_export(exported, &self->spec, data);
+    if (major >= DLPACK_MAJOR) {
+        uint64_t flags = copy ? DLPACK_IS_COPIED : readonly ? DLPACK_READ_ONLY : 0;
+        exported->versioned = (struct dlpack_versioned){DLPACK_MAJOR,     DLPACK_MINOR, exported,
+                                                        delete_versioned, flags,        tensor};
+        capsule = PyCapsule_New(exported, DLPACK_VERSIONED_CAPSULE, delete_unless_consumed);
+    } else {
+        exported->legacy = (struct dlpack_legacy){tensor, exported, delete_legacy};
+        capsule = PyCapsule_New(exported, DLPACK_LEGACY_CAPSULE, delete_unless_consumed);
+    }
+out:
+    if (!capsule)
+        exported_free(exported);
+    return capsule;
+}
+
+static PyObject *method_name, *no_arguments, *version_option;
+
+int dlpack_init(void)
+{
+    method_name = PyUnicode_InternFromString("__dlpack__");
+    no_arguments = PyTuple_New(0);
+    version_option = Py_BuildValue("{s(ii)}", "max_version", DLPACK_MAJOR, DLPACK_MINOR);
+    return method_name && no_arguments && version_option ? 0 : -1;
+}
+
+static PyObject *request_capsule(PyObject *value)
+{
+    PyObject *method = PyObject_GetAttr(value, method_name);
+    if (!method)
+        return NULL;
+    PyObject *capsule = PyObject_Call(method, no_arguments, version_option);
+    /* This is how the protocol tells a producer from before version 1. */
+    if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError)) {
+        PyErr_Clear();
+        capsule = PyObject_CallNoArgs(method);
+    }
+    Py_DECREF(method);
+    return capsule;
+}
+
+static int describe_import(PyObject *capsule, struct foreign_array *array)
+{
+    const struct dlpack_tensor *tensor;
+    if (PyCapsule_IsValid(capsule, DLPACK_VERSIONED_CAPSULE)) {
+        struct dlpack_versioned *managed = PyCapsule_GetPointer(capsule, DLPACK_VERSIONED_CAPSULE);
+        if (managed->major != DLPACK_MAJOR)
+            return INVALID("tstage reads DLPack %d, not %u", DLPACK_MAJOR, managed->major);
+        tensor = &managed->tensor;
+    } else if (PyCapsule_IsValid(capsule, DLPACK_LEGACY_CAPSULE)) {
+        struct dlpack_legacy *managed = PyCapsule_GetPointer(capsule, DLPACK_LEGACY_CAPSULE);
+        tensor = &managed->tensor;
+    } else {
+        return INVALID("__dlpack__() returned %.80R, not an unused DLPack capsule", capsule);
+    }
+
+    if (tensor->device_type != DLPACK_CPU && tensor->device_type != DLPACK_CUDA_HOST)
+        return INVALID("the array is not in host memory (DLPack device type %d); copy it there",
+                       tensor->device_type);
+    if (tensor->rank < 0 || tensor->rank > TSTAGE_MAX_RANK)
+        return INVALID("an array has at most %d dimensions, not %d", TSTAGE_MAX_RANK, tensor->rank);
+    int32_t dtype = tensor->lanes == 1 ? dtype_find(tensor->type_code, tensor->bits) : 0;
+    if (!dtype)
+        return INVALID("tstage has no dtype for DLPack type code %d with %d x %d bits",
+                       tensor->type_code, tensor->lanes, tensor->bits);
+
+    array->spec = (struct tstage_spec){.dtype = dtype, .rank = tensor->rank};
+    array->data = tensor->data ? (char *)tensor->data + tensor->byte_offset : NULL;
+    array->strided = tensor->strides != NULL;
+    for (int32_t i = 0; i < tensor->rank; i++) {
+        array->spec.shape[i] = tensor->shape[i];
+        if (array->strided)
+            array->strides[i] = tensor->strides[i] * (tensor->bits / 8);
+    }
+    return 0;
+}
+
+/* The capsule is only read and not renamed, so dropping it runs the producer's deleter. */
+PyObject *dlpack_import(PyObject *value, struct foreign_array *array)
+{
+    PyObject *capsule = request_capsule(value);
+    if (capsule && describe_import(capsule, array) < 0)
+        Py_CLEAR(capsule);
+    return capsule;
+}

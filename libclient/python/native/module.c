@@ -1,0 +1,94 @@
+/* The extension module tstage._native. The package's classes derive from its types and add what
+ * does not have to be fast. */
+#include "native.h"
+
+PyObject *import_from(const char *module_name, const char *attribute)
+{
+    PyObject *module = PyImport_ImportModule(module_name);
+    PyObject *value = module ? PyObject_GetAttrString(module, attribute) : NULL;
+    Py_XDECREF(module);
+    return value;
+}
+
+void free_instance(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF((PyObject *)type);
+}
+
+static PyObject *module_parse_size(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    const char *text;
+    uint64_t bytes;
+    if (parse_text(argument, "a size", &text) < 0 ||
+        check_status(tstage_size_parse(text, &bytes)) < 0)
+        return NULL;
+    return PyLong_FromUnsignedLongLong(bytes);
+}
+
+static PyObject *module_placement(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *device, *colocate_with;
+    if (!PyArg_ParseTuple(args, "OO", &device, &colocate_with))
+        return NULL;
+    return parse_placement(device, colocate_with);
+}
+
+static PyMethodDef module_functions[] = {
+    {"parse_size", module_parse_size, METH_O, NULL},
+    {"placement", module_placement, METH_VARARGS, NULL},
+    {"start_broker", broker_start, METH_VARARGS, NULL},
+    {"stop_broker", broker_stop, METH_O, NULL},
+    {0},
+};
+
+static PyModuleDef module_definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "tstage._native",
+    .m_size = -1,
+    .m_methods = module_functions,
+};
+
+static int add_types(PyObject *module)
+{
+    /* Each base comes before the types that derive from it. */
+    static const struct {
+        PyType_Spec *spec;
+        PyTypeObject **base, **kept;
+    } types[] = {
+        {&tensor_spec, NULL, &tensor_type},     {&lock_spec, NULL, &lock_type},
+        {&client_spec, NULL, &client_type},     {&resource_spec, NULL, &resource_type},
+        {&iterator_spec, &resource_type, NULL}, {&object_spec, &resource_type, &object_type},
+        {&map_spec, &object_type, NULL},        {&queue_spec, &object_type, NULL},
+        {&feed_spec, &object_type, NULL},       {&mutex_spec, &object_type, NULL},
+    };
+    for (size_t i = 0; i < sizeof(types) / sizeof(types[0]); i++) {
+        PyObject *base = types[i].base ? (PyObject *)*types[i].base : NULL;
+        PyObject *type = PyType_FromSpecWithBases(types[i].spec, base);
+        int result = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
+        if (types[i].kept)
+            *types[i].kept = (PyTypeObject *)Py_XNewRef(type);
+        Py_XDECREF(type);
+        if (result < 0)
+            return -1;
+    }
+    return 0;
+}
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    if (errors_init() < 0 || spec_init() < 0 || dlpack_init() < 0)
+        return NULL;
+    PyObject *module = PyModule_Create(&module_definition);
+    if (module && (add_types(module) < 0 ||
+                   PyModule_AddStringConstant(module, "VERSION", tstage_version()) < 0 ||
+                   PyModule_AddIntConstant(module, "ORDERED", TSTAGE_ORDERED) < 0 ||
+                   PyModule_AddIntConstant(module, "EPHEMERAL", TSTAGE_EPHEMERAL) < 0 ||
+                   PyModule_AddIntConstant(module, "SKIP_SLOW", TSTAGE_SKIP_SLOW) < 0 ||
+                   PyModule_AddIntConstant(module, "COLOCATION_WARN", TSTAGE_COLOCATION_WARN) < 0))
+        Py_CLEAR(module);
+    return module;
+}

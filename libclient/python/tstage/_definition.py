@@ -1,0 +1,89 @@
+"""Turns the options of a constructor into the definition that the extension takes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
+
+from tstage import _native
+from tstage._errors import InvalidArgument
+
+DTypeLike: TypeAlias = object
+ShapeLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+DeclaredShape: TypeAlias = SupportsIndex | Sequence[SupportsIndex | None] | None
+SizeLike: TypeAlias = SupportsIndex | float | str
+Placed: TypeAlias = _native.Tensor | _native.Resource | _native.Client
+Colocation: TypeAlias = Literal["strict", "warn"]
+
+
+class Definition(NamedTuple):
+    """struct tstage_object_opts. The extension checks the values."""
+
+    components: tuple[tuple[Any, Any], ...] = ()
+    flags: int = 0
+    capacity: int = 0
+    memory_limit: int = 0
+    device: str | None = None
+    id: int = 0
+
+
+def size_in_bytes(size: SizeLike, what: str) -> int:
+    if isinstance(size, str):
+        try:
+            return _native.parse_size(size)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{what}: {error}") from None
+    if isinstance(size, float) and size.is_integer():
+        size = int(size)
+    if not isinstance(size, SupportsIndex) or operator.index(size) < 0:
+        raise InvalidArgument(
+            f"{what} must be a number of bytes or a size like '512M', not {size!r}"
+        )
+    return operator.index(size)
+
+
+def components_of(
+    dtypes: Sequence[DTypeLike] | None, shapes: Sequence[DeclaredShape] | None
+) -> tuple[tuple[DTypeLike, DeclaredShape], ...]:
+    if dtypes is None and shapes is None:
+        return ()
+    if not isinstance(dtypes, Sequence) or isinstance(dtypes, str | bytes) or not dtypes:
+        raise InvalidArgument(
+            f"dtypes must be a list with one dtype for each component, such as ['float32'], "
+            f"not {dtypes!r}"
+        )
+    if shapes is None:
+        shapes = [None] * len(dtypes)
+    if not isinstance(shapes, Sequence) or len(shapes) != len(dtypes):
+        raise InvalidArgument(
+            f"shapes must be a list with one shape for each of the {len(dtypes)} dtypes, "
+            f"such as [(-1, 28, 28)] for one, not {shapes!r}"
+        )
+    return tuple(zip(dtypes, shapes, strict=True))
+
+
+def flag_for(what: str, choice: str, default: str, other: str, flag: int) -> int:
+    """`flag` if the choice is `other`, and 0 if it is `default`."""
+    if choice not in (default, other):
+        raise InvalidArgument(f"{what} must be {default!r} or {other!r}, not {choice!r}")
+    return flag if choice == other else 0
+
+
+def define(
+    components: tuple[tuple[DTypeLike, DeclaredShape], ...],
+    ephemeral: bool,
+    device: str | None,
+    colocate_with: Placed | None,
+    colocation: Colocation,
+    *,
+    flags: int = 0,
+    capacity: int | None = None,
+    memory_limit: SizeLike | None = None,
+) -> Definition:
+    flags |= flag_for("colocation", colocation, "strict", "warn", _native.COLOCATION_WARN)
+    return Definition(
+        components,
+        flags | (_native.EPHEMERAL if ephemeral else 0),
+        0 if capacity is None else capacity,
+        0 if memory_limit is None else size_in_bytes(memory_limit, "memory_limit"),
+        _native.placement(device, colocate_with),
+    )

@@ -1,0 +1,39 @@
+"""Reads the dtypes of NumPy and torch without importing either."""
+
+import sys
+
+from tstage._errors import InvalidArgument
+
+_BUILTIN_NAMES: dict[type, str] = {
+    bool: "bool",
+    int: "int64",
+    float: "float64",
+    complex: "complex128",
+}
+
+
+def name_of(dtype: object) -> str:
+    """The name to look `dtype` up by. The extension asks once for each spelling."""
+    if isinstance(dtype, str):
+        return dtype
+    if isinstance(dtype, type) and dtype in _BUILTIN_NAMES:
+        return _BUILTIN_NAMES[dtype]
+
+    torch = sys.modules.get("torch")
+    if torch and isinstance(dtype, torch.dtype):
+        return str(dtype).removeprefix("torch.")
+
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(dtype, type) and issubclass(dtype, numpy.generic):
+        try:
+            dtype = numpy.dtype(dtype)
+        except TypeError as error:
+            raise InvalidArgument(f"{dtype!r} is a family of dtypes; name one") from error
+    if numpy and isinstance(dtype, numpy.dtype):
+        if not dtype.isnative:
+            raise InvalidArgument(f"{dtype!r} is not in this machine's byte order")
+        return str(dtype.name)
+
+    raise InvalidArgument(
+        f"a dtype is a name such as 'float32', or a NumPy or torch dtype, not {dtype!r}"
+    )

@@ -1,0 +1,156 @@
+"""The named objects and the iterator. Their calls are in the extension; their descriptions here."""
+
+from typing import Any, Literal, NoReturn, Self
+
+from tstage import _native
+from tstage._definition import Colocation, Definition
+
+
+class _Handle(_native.Resource):
+    __slots__ = ("__weakref__",)
+
+    @property
+    def _definition(self) -> Definition:
+        return Definition(*self._fields)
+
+    @property
+    def device(self) -> str:
+        """The canonical name of its device, such as 'host'."""
+        return str(self._definition.device)
+
+    def _describe(self) -> list[str]:
+        return []
+
+    def __repr__(self) -> str:
+        details = self._describe()
+        if self.device != "host":
+            details.append(f"device={self.device!r}")
+        if self.closed:
+            details.append("closed")
+        return f"<tstage.{type(self).__name__} {', '.join(details)}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class _Tuples(_Handle):
+    __slots__ = ()
+
+    @property
+    def dtypes(self) -> list[str]:
+        """The dtype of each component."""
+        return [dtype for dtype, _ in self._definition.components]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...] | None]:
+        """The declared shape of each component: -1 is any size, and None any shape."""
+        return [shape for _, shape in self._definition.components]
+
+    def _describe(self) -> list[str]:
+        details = [*super()._describe(), f"dtypes={self.dtypes}"]
+        if any(shape is not None for shape in self.shapes):
+            details.append(f"shapes={self.shapes}")
+        return details
+
+
+class _Named(_Handle, _native.Object):
+    __slots__ = ()
+
+    @property
+    def ephemeral(self) -> bool:
+        """Whether it is destroyed once no client has it open."""
+        return bool(self._definition.flags & _native.EPHEMERAL)
+
+    @property
+    def colocation(self) -> Colocation:
+        """Whether use from another device is refused ('strict') or counted ('warn')."""
+        return "warn" if self._definition.flags & _native.COLOCATION_WARN else "strict"
+
+    def _describe(self) -> list[str]:
+        return [repr(self.name)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.client, self.name, tuple(Definition(id=self._definition.id)))
+
+
+class _Table(_Tuples, _Named):
+    __slots__ = ()
+
+    # The attributes that a repr shows when they are set.
+    _shown: tuple[str, ...] = ("capacity", "memory_limit", "ordered", "slow", "ephemeral")
+
+    @property
+    def capacity(self) -> int:
+        """The most tuples that it holds; 0 is no limit."""
+        return self._definition.capacity
+
+    def _describe(self) -> list[str]:
+        options = {name: getattr(self, name, None) for name in self._shown}
+        return super()._describe() + [f"{k}={v!r}" for k, v in options.items() if v]
+
+
+class _Store(_Table):
+    __slots__ = ()
+
+    @property
+    def memory_limit(self) -> int:
+        """The most bytes of payload that it holds; 0 is no limit."""
+        return self._definition.memory_limit
+
+
+class Map(_Store, _native.Map):
+    """Tuples of tensors under int64 keys. Client.map() opens one."""
+
+    __slots__ = ()
+    __module__ = "tstage"
+
+    @property
+    def ordered(self) -> bool:
+        """Whether pop() takes the smallest ready key."""
+        return bool(self._definition.flags & _native.ORDERED)
+
+
+class Queue(_Store, _native.Queue):
+    """Tuples of tensors, first in, first out. Client.queue() opens one."""
+
+    __slots__ = ()
+    __module__ = "tstage"
+
+
+class Feed(_Table, _native.Feed):
+    """A stream whose every iterator reads the same stored tuples. Client.feed() opens one."""
+
+    __slots__ = ()
+    __module__ = "tstage"
+
+    @property
+    def slow(self) -> Literal["block", "skip"]:
+        """Whether a slow reader holds producers back or loses its oldest tuple."""
+        return "skip" if self._definition.flags & _native.SKIP_SLOW else "block"
+
+
+class Mutex(_Named, _native.Mutex):
+    """A mutex between processes. Client.mutex() opens one."""
+
+    __slots__ = ()
+    __module__ = "tstage"
+
+    def __enter__(self) -> NoReturn:
+        # Closing the handle on exit, as other objects do, would look like locking and lock nothing.
+        raise TypeError("a Mutex is not held by itself; write `with mutex.lock():`")
+
+
+class Iterator(_Tuples, _native.Iterator):
+    """An anonymous reader of a feed, a queue or an ordered map. Client.iterator() creates one."""
+
+    __slots__ = ()
+    __module__ = "tstage"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "cannot pickle a tstage.Iterator: send its source, and make an iterator there with "
+            "source.client.iterator(source.dtypes)"
+        )
