@@ -1,0 +1,266 @@
+/* A block joins a lane's list when it is cut from a heap, and stays there whoever comes to own it.
+ * Releasing it therefore moves nothing, and the lane finds it idle on a later pass. The list is a
+ * circle in order of allocation, so in a steady stream the next block is the one to reuse. */
+#include <shm/alloc.h>
+#include <shm/heap.h>
+#include <shm/holders.h>
+#include <shm/txn.h>
+
+#define LASTING_CLASS 0
+#define LARGE_UNITS 256 /* 64 KiB */
+#define PAGE_UNITS 16
+
+/* Each allocation earns the right to visit this many blocks, and more for a large one. The cost of
+ * an allocation is thus flat, and a list stops growing once an eighth of it is idle. */
+#define CREDIT_PER_ALLOCATION 8
+#define WARM_LIST_LENGTH 256
+
+static uint64_t units_for(uint64_t payload)
+{
+    return (SHM_PAYLOAD_OFFSET + payload + SHM_UNIT - 1) / SHM_UNIT;
+}
+
+struct shm_want shm_want_payload(uint64_t bytes, uint32_t place)
+{
+    uint64_t units = units_for(bytes);
+    if (units > LARGE_UNITS)
+        return (struct shm_want){shm_round_up(units, PAGE_UNITS), place, SHM_POOL_LARGE, false};
+    /* Small blocks of a class are all of one size, so that any can serve. */
+    if (units > 8) {
+        uint64_t step = UINT64_C(1) << (61 - __builtin_clzll(units));
+        units = (units + step - 1) & ~(step - 1);
+    }
+    return (struct shm_want){units, place, SHM_POOL_SMALL, false};
+}
+
+struct shm_want shm_want_lasting(uint64_t bytes, uint32_t place)
+{
+    return (struct shm_want){units_for(bytes), place, SHM_POOL_LASTING, false};
+}
+
+static bool fits(const struct shm_block *block, struct shm_want want)
+{
+    uint64_t units = shm_load(&block->units);
+    return units >= want.units && units < 2 * want.units && shm_load(&block->place) == want.place &&
+           !(want.unextended && shm_load(&block->more_cells));
+}
+
+static enum shm_status recycle(struct shm_op *op, struct shm_class *list, struct shm_want want,
+                               struct shm_block **out)
+{
+    uint64_t credit = shm_load(&list->credit) + CREDIT_PER_ALLOCATION + want.units / PAGE_UNITS;
+    credit = shm_min(credit, shm_load(&list->count));
+    if (credit == 0)
+        return SHM_OK;
+    struct shm_block *block = shm_block_at(op, shm_load(&list->last));
+    while (block && credit > 0 && !*out) {
+        credit--;
+        block = shm_block_at(op, shm_load(&block->next));
+        if (block && shm_block_is_idle(op, block) && fits(block, want))
+            *out = block;
+    }
+    if (!block)
+        return op->fault;
+
+    /* Each of these stores is valid by itself, so they need no journal. */
+    shm_store(&list->credit, credit);
+    shm_store(&list->last, shm_block_ref(block));
+    SHM_CRASH_POINT("alloc.found");
+    if (*out)
+        shm_store(&block->owner, op->space->client);
+    return SHM_OK;
+}
+
+static enum shm_status enlist(struct shm_op *op, struct shm_class *list, struct shm_block *block)
+{
+    const shm_word *root = &op->space->root->region.self;
+    shm_ref ref = shm_block_ref(block);
+    if (shm_load(&list->count) == 0) {
+        shm_store(&block->next, ref);
+    } else {
+        struct shm_block *last = shm_block_at(op, shm_load(&list->last));
+        if (!last)
+            return op->fault;
+        shm_store(&block->next, shm_load(&last->next));
+        shm_txn_set(op, &last->self, &last->next, ref);
+    }
+    shm_txn_set(op, root, &list->last, ref);
+    shm_txn_add(op, root, &list->count, 1);
+    return SHM_OK;
+}
+
+static bool serves(const struct shm_op *op, const struct shm_region_entry *entry,
+                   struct shm_want want)
+{
+    return shm_load(&entry->place) == want.place &&
+           (op->any_pool || shm_load(&entry->pools) & want.pool) &&
+           shm_heap_may_fit(entry, want.units);
+}
+
+/* Tries the regions in order, so that the later ones drain and can be retired. */
+static enum shm_status cut(struct shm_op *op, struct shm_class *list, struct shm_want want,
+                           struct shm_block **out)
+{
+    struct shm_root *root = op->space->root;
+    enum shm_status lack = SHM_NO_MEMORY;
+    op->busy = NULL;
+    op->want = want;
+    for (uint32_t index = 0; index < shm_region_limit(root); index++) {
+        struct shm_region_entry *entry = &root->regions[index];
+        uint32_t number = shm_live_region(root, index);
+        if (!number || !serves(op, entry, want))
+            continue;
+        if (!shm_space_find(op->space, number)) {
+            op->missing = number;
+            lack = SHM_UNMAPPED;
+            continue;
+        }
+        if (!shm_lock_try(&entry->lock, op->space->client)) {
+            op->busy = &entry->lock;
+            continue;
+        }
+        enum shm_status status = SHM_OK;
+        if (shm_live_region(root, index) == number)
+            status = shm_heap_cut(op, number, want.units, out);
+        if (status == SHM_OK && *out)
+            status = enlist(op, list, *out);
+        status = shm_txn_end(op, status);
+        shm_unlock(&entry->lock);
+        if (status != SHM_OK || *out)
+            return status;
+    }
+    return lack;
+}
+
+static enum shm_status obtain(struct shm_op *op, struct shm_want want, struct shm_block **out)
+{
+    uint32_t size_class =
+        want.pool == SHM_POOL_LASTING ? LASTING_CLASS : shm_size_class(want.units);
+    struct shm_class *list = &op->lane->classes[size_class];
+    struct shm_block *block = NULL;
+    shm_store(&list->used, 1);
+    enum shm_status status = recycle(op, list, want, &block);
+    if (status == SHM_OK && !block)
+        status = cut(op, list, want, &block);
+    SHM_CRASH_POINT("alloc.owned");
+    *out = block;
+    return status;
+}
+
+struct shm_block *shm_block_take(struct shm_op *op, struct shm_want want, enum shm_block_kind kind)
+{
+    struct shm_block *block;
+    op->fault = obtain(op, want, &block);
+    if (op->fault != SHM_OK)
+        return NULL;
+    shm_store_if_new(&block->format, kind);
+    op->loose[op->loose_count++] = block;
+    return block;
+}
+
+enum shm_status shm_block_alloc(struct shm_op *op, struct shm_want want, struct shm_block **out)
+{
+    if (shm_load(&op->space->root->damaged))
+        return shm_damaged(op);
+    enum shm_status status = shm_lane_enter(op);
+    if (status != SHM_OK)
+        return status;
+    status = obtain(op, want, out);
+    shm_lane_leave(op);
+    return status;
+}
+
+/* Returns an idle block, which follows `previous` in the list, to its heap. */
+static enum shm_status unlist(struct shm_op *op, struct shm_class *list, struct shm_block *previous,
+                              struct shm_block *block)
+{
+    const shm_word *root = &op->space->root->region.self;
+    shm_txn_set(op, &previous->self, &previous->next, shm_load(&block->next));
+    shm_txn_set(op, root, &list->last, shm_block_ref(previous));
+    shm_txn_add(op, root, &list->count, (uint64_t)-1);
+
+    struct shm_cells run = shm_cells_first(block);
+    while (shm_cells_next(op, &run))
+        shm_txn_dispose(op, run.block);
+    if (op->fault != SHM_OK)
+        return op->fault;
+    if (run.block != block) {
+        /* An extension starts its next life with no chain of its own. */
+        for (uint32_t i = 0; i < op->loose_count; i++)
+            shm_txn_set(op, &op->loose[i]->self, &op->loose[i]->more_cells, 0);
+        shm_txn_set(op, &block->self, &block->more_cells, 0);
+    }
+    return shm_heap_free(op, block);
+}
+
+static enum shm_status sweep_list(struct shm_op *op, struct shm_class *list,
+                                  struct shm_sweep *result)
+{
+    struct shm_root *root = op->space->root;
+    uint64_t count = shm_load(&list->count);
+    struct shm_block *previous = shm_block_at(op, shm_load(&list->last));
+    if (!previous)
+        return op->fault;
+
+    /* A count that is garbage must not make this go round for ever. Brent's method finds a block
+     * that comes up twice, which none does in a sound list. */
+    const struct shm_block *landmark = NULL;
+    for (uint64_t visited = 1; visited <= count; visited++) {
+        shm_ref ref = shm_load(&previous->next);
+        struct shm_block *block = shm_block_at(op, ref);
+        if (!block || block == landmark)
+            return block ? shm_damaged(op) : op->fault;
+        if ((visited & (visited - 1)) == 0)
+            landmark = block;
+        result->visited++;
+
+        struct shm_lock *lock = &root->regions[shm_ref_region(ref) % SHM_REGIONS].lock;
+        if (!shm_block_is_idle(op, block)) {
+            previous = block;
+        } else if (lock == op->busy || !shm_lock_try(lock, op->space->client)) {
+            op->busy = lock;
+            previous = block;
+        } else {
+            enum shm_status status = shm_txn_end(op, unlist(op, list, previous, block));
+            shm_unlock(lock);
+            if (status != SHM_OK)
+                return status;
+            result->freed++;
+        }
+    }
+    return SHM_OK;
+}
+
+/* Reads hints, and without the lock, so that trimming never gets in a warm client's way. */
+static bool needs_sweep(struct shm_class *list, bool spare_warm)
+{
+    uint64_t count = shm_load(&list->count);
+    if (count == 0 || !spare_warm || count > WARM_LIST_LENGTH || !shm_load(&list->used))
+        return count > 0;
+    shm_store(&list->used, 0);
+    return false;
+}
+
+enum shm_status shm_sweep(struct shm_op *op, bool spare_warm, struct shm_sweep *result)
+{
+    *result = (struct shm_sweep){0};
+    op->busy = NULL;
+    for (uint32_t i = 0; i < SHM_LANES; i++) {
+        struct shm_lane *lane = &op->space->root->lanes[i];
+        for (uint32_t size_class = 0; size_class < SHM_CLASSES; size_class++) {
+            struct shm_class *list = &lane->classes[size_class];
+            if (!needs_sweep(list, spare_warm))
+                continue;
+            if (!shm_lock_try(&lane->lock, op->space->client)) {
+                op->busy = &lane->lock;
+                break;
+            }
+            op->lane = lane;
+            enum shm_status status = shm_load(&list->count) ? sweep_list(op, list, result) : SHM_OK;
+            shm_lane_leave(op);
+            if (status != SHM_OK)
+                return status;
+        }
+    }
+    return SHM_OK;
+}

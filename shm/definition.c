@@ -1,0 +1,160 @@
+#include <shm/definition.h>
+
+#include <string.h>
+
+static const struct {
+    const char *name;
+    size_t size;
+} dtypes[SHM_DTYPE_LIMIT] = {
+    [TSTAGE_BOOL] = {"bool", 1},
+    [TSTAGE_INT8] = {"int8", 1},
+    [TSTAGE_INT16] = {"int16", 2},
+    [TSTAGE_INT32] = {"int32", 4},
+    [TSTAGE_INT64] = {"int64", 8},
+    [TSTAGE_UINT8] = {"uint8", 1},
+    [TSTAGE_UINT16] = {"uint16", 2},
+    [TSTAGE_UINT32] = {"uint32", 4},
+    [TSTAGE_UINT64] = {"uint64", 8},
+    [TSTAGE_FLOAT16] = {"float16", 2},
+    [TSTAGE_BFLOAT16] = {"bfloat16", 2},
+    [TSTAGE_FLOAT32] = {"float32", 4},
+    [TSTAGE_FLOAT64] = {"float64", 8},
+    [TSTAGE_COMPLEX64] = {"complex64", 8},
+    [TSTAGE_COMPLEX128] = {"complex128", 16},
+    [TSTAGE_FLOAT8_E4M3FN] = {"float8_e4m3fn", 1},
+    [TSTAGE_FLOAT8_E5M2] = {"float8_e5m2", 1},
+};
+
+const char *shm_dtype_name(int32_t dtype)
+{
+    return dtype > 0 && dtype < SHM_DTYPE_LIMIT ? dtypes[dtype].name : NULL;
+}
+
+size_t shm_dtype_size(int32_t dtype)
+{
+    return dtype > 0 && dtype < SHM_DTYPE_LIMIT ? dtypes[dtype].size : 0;
+}
+
+const char *shm_kind_name(uint32_t kind)
+{
+    static const char *const names[] = {NULL, "map", "queue", "feed", "mutex", "variable"};
+    return kind <= TSTAGE_VARIABLE ? names[kind] : NULL;
+}
+
+const char *shm_declaration_problem(const struct tstage_spec *spec)
+{
+    if (!shm_dtype_name(spec->dtype))
+        return "its dtype is unknown";
+    if (spec->rank < -1 || spec->rank > TSTAGE_MAX_RANK)
+        return "its rank is not from 0 to 8";
+    for (int32_t i = 0; i < spec->rank; i++)
+        if (spec->shape[i] < -1)
+            return "a size is negative, and only -1 stands for any size";
+    return NULL;
+}
+
+const char *shm_tensor_problem(const struct tstage_spec *spec, uint64_t *nbytes)
+{
+    uint64_t bytes = shm_dtype_size(spec->dtype);
+    if (bytes == 0)
+        return "its dtype is unknown";
+    if (spec->rank < 0 || spec->rank > TSTAGE_MAX_RANK)
+        return "its rank is not from 0 to 8";
+
+    /* A size of 0 does not excuse the others, for strides are still computed from them. */
+    bool empty = false;
+    for (int32_t i = 0; i < spec->rank; i++) {
+        if (spec->shape[i] < 0)
+            return "a size is negative";
+        if (spec->shape[i] == 0)
+            empty = true;
+        else if (__builtin_mul_overflow(bytes, (uint64_t)spec->shape[i], &bytes) ||
+                 bytes > INT64_MAX)
+            return "its size in bytes overflows 63 bits";
+    }
+    *nbytes = empty ? 0 : bytes;
+    return NULL;
+}
+
+static const char *limits_problem(const struct shm_definition *definition)
+{
+    uint32_t allowed = TSTAGE_EPHEMERAL | TSTAGE_COLOCATION_WARN;
+    switch (definition->kind) {
+    case TSTAGE_MAP:
+        allowed |= TSTAGE_ORDERED;
+        break;
+    case TSTAGE_QUEUE:
+        break;
+    case TSTAGE_FEED:
+        allowed |= TSTAGE_SKIP_SLOW;
+        if (definition->capacity < 1 || definition->capacity > SHM_MAX_FEED_CAPACITY)
+            return "a feed's capacity is from 1 to 65535";
+        if (definition->memory_limit)
+            return "a feed takes no memory_limit";
+        break;
+    default:
+        allowed |= definition->kind == TSTAGE_VARIABLE ? SHM_TEMPORARY : 0;
+        if (definition->capacity || definition->memory_limit)
+            return "this kind takes no capacity or memory_limit";
+    }
+    if (definition->capacity > INT64_MAX || definition->memory_limit > INT64_MAX)
+        return "a limit is negative or past 63 bits";
+    return definition->flags & ~allowed ? "it has a flag that this kind does not take" : NULL;
+}
+
+const char *shm_definition_problem(const struct shm_definition *definition)
+{
+    if (!shm_kind_name(definition->kind))
+        return "its kind is unknown";
+    if (!memchr(definition->name, 0, sizeof(definition->name)) ||
+        !memchr(definition->device, 0, sizeof(definition->device)) ||
+        shm_name_problem(definition->name, TSTAGE_MAX_NAME) ||
+        shm_name_problem(definition->device, SHM_DEVICE_TEXT))
+        return "its name or device is malformed";
+
+    uint32_t count = definition->component_count;
+    uint64_t nbytes;
+    const char *problem = limits_problem(definition);
+    if (problem)
+        return problem;
+    if (definition->kind == TSTAGE_MUTEX)
+        return count == 0 ? NULL : "a mutex has no components";
+    if (definition->kind == TSTAGE_VARIABLE)
+        return count == 1 ? shm_tensor_problem(&definition->components[0], &nbytes)
+                          : "a variable has exactly one component";
+    if (count < 1 || count > TSTAGE_MAX_COMPONENTS)
+        return "a tuple has from 1 to 64 components";
+    for (uint32_t i = 0; i < count && !problem; i++)
+        problem = shm_declaration_problem(&definition->components[i]);
+    return problem;
+}
+
+bool shm_specs_agree(const struct tstage_spec *a, const struct tstage_spec *b)
+{
+    if (a->dtype != b->dtype)
+        return false;
+    if (a->rank < 0 || b->rank < 0)
+        return true;
+    if (a->rank != b->rank)
+        return false;
+    for (int32_t i = 0; i < a->rank; i++)
+        if (a->shape[i] != b->shape[i] && a->shape[i] >= 0 && b->shape[i] >= 0)
+            return false;
+    return true;
+}
+
+static bool specs_equal(const struct tstage_spec *a, const struct tstage_spec *b)
+{
+    return a->dtype == b->dtype && a->rank == b->rank &&
+           (a->rank <= 0 || memcmp(a->shape, b->shape, (size_t)a->rank * sizeof(int64_t)) == 0);
+}
+
+bool shm_definitions_equal(const struct shm_definition *a, const struct shm_definition *b)
+{
+    bool equal = a->kind == b->kind && a->flags == b->flags && a->capacity == b->capacity &&
+                 a->memory_limit == b->memory_limit && a->component_count == b->component_count &&
+                 strcmp(a->device, b->device) == 0;
+    for (uint32_t i = 0; equal && i < a->component_count; i++)
+        equal = specs_equal(&a->components[i], &b->components[i]);
+    return equal;
+}

@@ -1,0 +1,330 @@
+/* A feed stores a tuple once, and puts its reference in the ring of each reader that is to get it.
+ * The head's `key` counts those that have not yet. All of it happens under the `in` lock and can be
+ * undone, so a tuple reaches every reader or none. */
+#include "ring.h"
+
+#include <shm/holders.h>
+#include <shm/tables.h>
+
+/* A side's head and tail, which are equal between updates, as one word for the journal. */
+static shm_word *indices_of(struct rte_ring_headtail *side)
+{
+    return (shm_word *)side;
+}
+
+static void note_indices(struct shm_op *op, const struct shm_ring *ring,
+                         struct rte_ring_headtail *side)
+{
+    shm_txn_note(op, &ring->block->self, side, SHM_STEP_UNDO, shm_load(indices_of(side)));
+    /* DPDK's stores are volatile, not atomic, and must not be moved ahead of the step. */
+    atomic_signal_fence(memory_order_seq_cst);
+}
+
+static void retire_tuple(struct shm_op *op, const struct shm_handle *feed,
+                         const struct shm_tuple *tuple)
+{
+    shm_tuple_dispose(op, tuple);
+    shm_side_count(op, feed, &feed->shared->out, 1, shm_tuple_bytes(tuple, tuple->present));
+}
+
+/* Removes a reader's oldest tuple, which has been loaded. The broker runs this, so the ring's
+ * indices are moved directly and not by calls that trust what the ring says of itself. */
+static void pass_oldest(struct shm_op *op, const struct shm_handle *feed,
+                        const struct shm_ring *ring, const struct shm_tuple *tuple)
+{
+    uint64_t next = shm_ring_tail(&ring->rte->cons) + 1U;
+    shm_txn_set(op, &ring->block->self, indices_of(&ring->rte->cons), next << 32 | next);
+    struct shm_block *head = shm_tuple_head(tuple);
+    shm_txn_add(op, &head->self, &head->key, (uint64_t)-1);
+    if (shm_load(&head->key) == 0)
+        retire_tuple(op, feed, tuple);
+}
+
+static enum shm_status drop_oldest(struct shm_op *op, const struct shm_handle *feed,
+                                   const struct shm_ring *ring)
+{
+    struct shm_tuple tuple;
+    enum shm_status status = shm_tuple_load(op, feed, shm_ring_peek(ring, 0), &tuple);
+    if (status == SHM_OK)
+        pass_oldest(op, feed, ring, &tuple);
+    return status;
+}
+
+/* Drops what readers that have left had not taken, and counts those that remain. */
+static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, uint32_t *remaining)
+{
+    *remaining = 0;
+    for (uint32_t i = 0; i < shm_feed_reader_limit(feed); i++) {
+        struct shm_reader *reader = &shm_feed_of(feed)->readers[i];
+        if (!shm_load(&reader->ring))
+            continue;
+        if (shm_load(&reader->client)) {
+            ++*remaining;
+            continue;
+        }
+        struct shm_ring ring;
+        enum shm_status status = shm_ring_at(op, shm_load(&reader->ring), &ring);
+        for (uint32_t left = status == SHM_OK ? shm_ring_count(&ring) : 0; left && status == SHM_OK;
+             left--)
+            status = shm_txn_end(op, drop_oldest(op, feed, &ring));
+        if (status != SHM_OK)
+            return status;
+        shm_object_set(op, feed, &reader->ring, 0);
+        shm_txn_dispose(op, ring.block);
+        shm_txn_end(op, SHM_OK);
+    }
+    return SHM_OK;
+}
+
+/* What a put and a wait for readers begin with. Readers leave without the lock, so the event is
+ * observed before they are counted. */
+static enum shm_status begin_producing(struct shm_op *op, const struct shm_handle *feed,
+                                       uint32_t *readers)
+{
+    struct shm_object *shared = feed->shared;
+    if (shm_load(&shared->finished))
+        return SHM_FINISHED;
+    uint32_t slot = shm_client_slot(op->space->client);
+    if (!shm_set_has(&shm_feed_of(feed)->producers, slot)) {
+        shm_set_add(&shm_feed_of(feed)->producers, slot);
+        SHM_CRASH_POINT("feed.producer-added");
+        shm_store(&shared->in.feed.had_producer, 1);
+    }
+    shm_wait_for(op, &shared->writable.event, SHM_WAIT_READERS);
+    return prune(op, feed, readers);
+}
+
+struct audience {
+    uint32_t count;
+    struct shm_reader *readers[SHM_FEED_READERS];
+    struct shm_ring rings[SHM_FEED_READERS];
+};
+
+static enum shm_status find_audience(struct shm_op *op, const struct shm_handle *feed,
+                                     struct audience *audience)
+{
+    uint64_t number = shm_load(&feed->shared->in.tuples);
+    audience->count = 0;
+    for (uint32_t i = 0; i < shm_feed_reader_limit(feed); i++) {
+        struct shm_reader *reader = &shm_feed_of(feed)->readers[i];
+        uint64_t shard = shm_load(&reader->shard);
+        if (!shm_load(&reader->client) || number % shm_max(shard >> 32, 1) != (uint32_t)shard)
+            continue;
+        struct shm_ring *ring = &audience->rings[audience->count];
+        enum shm_status status = shm_ring_at(op, shm_load(&reader->ring), ring);
+        if (status != SHM_OK)
+            return status;
+        if (shm_ring_count(ring) >= feed->definition.capacity &&
+            !(feed->definition.flags & TSTAGE_SKIP_SLOW)) {
+            op->reason = SHM_WAIT_ROOM;
+            return SHM_WAIT;
+        }
+        audience->readers[audience->count++] = reader;
+    }
+    return SHM_OK;
+}
+
+/* Each drop is a transaction of its own, which keeps the put's journal short. */
+static enum shm_status skip_for_the_slow(struct shm_op *op, const struct shm_handle *feed,
+                                         const struct audience *audience)
+{
+    for (uint32_t i = 0; i < audience->count; i++) {
+        if (shm_ring_count(&audience->rings[i]) < feed->definition.capacity)
+            continue;
+        shm_object_add(op, feed, &audience->readers[i]->skipped, 1);
+        shm_object_add(op, feed, &feed->shared->in.feed.skipped, 1);
+        enum shm_status status = shm_txn_end(op, drop_oldest(op, feed, &audience->rings[i]));
+        if (status != SHM_OK)
+            return status;
+    }
+    return SHM_OK;
+}
+
+static enum shm_status put(struct shm_op *op, const struct shm_handle *feed,
+                           const struct shm_tuple *tuple)
+{
+    struct shm_object *shared = feed->shared;
+    struct audience audience;
+    uint32_t readers;
+    enum shm_status status = begin_producing(op, feed, &readers);
+    if (status != SHM_OK)
+        return status;
+    if (readers == 0 && !(feed->definition.flags & TSTAGE_SKIP_SLOW))
+        return SHM_WAIT;
+    status = find_audience(op, feed, &audience);
+
+    /* With a cell ready for each reader, a get needs no memory and so can always make room. */
+    SHM_EACH_COMPONENT (i, tuple->present)
+        if (status == SHM_OK)
+            status = shm_holders_reserve(op, tuple->parts[i], audience.count);
+    if (status == SHM_OK)
+        status = skip_for_the_slow(op, feed, &audience);
+    if (status != SHM_OK)
+        return status;
+
+    shm_ref head = shm_block_ref(shm_tuple_head(tuple));
+    shm_tuple_stage(op, feed, tuple, audience.count);
+    shm_side_count(op, feed, &shared->in, 1, shm_tuple_bytes(tuple, tuple->present));
+    for (uint32_t i = 0; i < audience.count; i++) {
+        const struct shm_ring *ring = &audience.rings[i];
+        note_indices(op, ring, &ring->rte->prod);
+        if (rte_ring_sp_enqueue_elem(ring->rte, &head, sizeof(head)) != 0)
+            return shm_damaged(op);
+        SHM_CRASH_POINT("feed.enqueued");
+    }
+    if (audience.count == 0)
+        retire_tuple(op, feed, tuple);
+    shm_object_add(op, feed, &shared->in.feed.skipped, readers == 0);
+    return SHM_OK;
+}
+
+enum shm_status shm_feed_put(struct shm_op *op, const struct shm_handle *feed,
+                             const struct shm_tuple *tuple)
+{
+    struct shm_object *shared = feed->shared;
+    enum shm_status status = shm_update_begin(op, feed, &shared->in);
+    if (status == SHM_OK)
+        status = shm_update_end(op, &shared->in, put(op, feed, tuple));
+    if (status == SHM_OK)
+        shm_event_notify(&shared->readable.event);
+    return status;
+}
+
+enum shm_status shm_feed_await_readers(struct shm_op *op, const struct shm_handle *feed,
+                                       uint32_t count)
+{
+    uint32_t readers;
+    enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
+    if (status != SHM_OK)
+        return status;
+    status = begin_producing(op, feed, &readers);
+    if (status == SHM_OK && readers < count)
+        status = shm_refuse(op, SHM_WAIT, readers);
+    return shm_update_end(op, &feed->shared->in, status);
+}
+
+static enum shm_status join(struct shm_op *op, const struct shm_handle *feed, uint64_t shard,
+                            struct shm_reader **out)
+{
+    uint32_t readers;
+    enum shm_status status = prune(op, feed, &readers);
+    if (status != SHM_OK)
+        return status;
+    uint32_t index = 0;
+    while (index < SHM_FEED_READERS && shm_load(&shm_feed_of(feed)->readers[index].ring))
+        index++;
+    if (index == SHM_FEED_READERS)
+        return shm_refuse(op, SHM_CROWDED, SHM_FEED_READERS);
+
+    struct shm_ring ring;
+    uint32_t slots = UINT32_C(2) << (63 - __builtin_clzll(feed->definition.capacity));
+    status = shm_ring_create(op, feed, slots, &ring);
+    if (status != SHM_OK)
+        return status;
+    struct shm_reader *reader = &shm_feed_of(feed)->readers[index];
+    shm_object_set(op, feed, &reader->shard, shard);
+    shm_object_set(op, feed, &reader->skipped, 0);
+    shm_object_set(op, feed, &reader->ring, shm_block_ref(ring.block));
+    shm_object_set(op, feed, &reader->client, op->space->client);
+    if (index >= shm_feed_reader_limit(feed))
+        shm_object_set(op, feed, &feed->shared->in.feed.reader_limit, index + 1);
+    *out = reader;
+    return SHM_OK;
+}
+
+enum shm_status shm_feed_join(struct shm_op *op, const struct shm_handle *feed, uint32_t shard,
+                              uint32_t shard_count, struct shm_reader **out)
+{
+    struct shm_object *shared = feed->shared;
+    enum shm_status status = shm_update_begin(op, feed, &shared->in);
+    if (status == SHM_OK)
+        status = shm_update_end(op, &shared->in,
+                                join(op, feed, (uint64_t)shard_count << 32 | shard, out));
+    if (status == SHM_OK)
+        shm_event_notify(&shared->writable.event);
+    return status;
+}
+
+static enum shm_status get(struct shm_op *op, const struct shm_handle *feed,
+                           const struct shm_reader *reader, struct shm_read *read)
+{
+    struct shm_object *shared = feed->shared;
+    struct shm_ring ring;
+    /* The reader has been made to leave because its client is closing, which the caller will see.
+     */
+    if (shm_load(&reader->client) != op->space->client)
+        return shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
+    enum shm_status status = shm_ring_at(op, shm_load(&reader->ring), &ring);
+    if (status != SHM_OK)
+        return status;
+    if (shm_ring_count(&ring) == 0) {
+        if (shm_load(&shared->finished))
+            return SHM_END;
+        /* Producers are forgotten without the lock, so the event is observed first. */
+        status = shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
+        bool abandoned = shm_load(&shared->in.feed.had_producer) &&
+                         shm_set_is_empty(&shm_feed_of(feed)->producers);
+        return abandoned ? SHM_ABANDONED : status;
+    }
+
+    status = shm_read_prepare(op, feed, shm_ring_peek(&ring, 0), read);
+    if (status == SHM_OK)
+        status = shm_read_share(op, read);
+    if (status == SHM_OK)
+        pass_oldest(op, feed, &ring, &read->tuple);
+    return status;
+}
+
+enum shm_status shm_feed_get(struct shm_op *op, const struct shm_handle *feed,
+                             struct shm_reader *reader, struct shm_read *read)
+{
+    enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
+    if (status == SHM_OK)
+        status = shm_update_end(op, &feed->shared->in, get(op, feed, reader, read));
+    if (status == SHM_OK)
+        shm_notify_room(feed);
+    return status;
+}
+
+bool shm_feed_leave(const struct shm_handle *feed, struct shm_reader *reader, uint32_t client)
+{
+    if (shm_load(&reader->client) != client || !shm_swap_if(&reader->client, client, 0))
+        return false;
+    SHM_CRASH_POINT("feed.left");
+    shm_notify_room(feed);
+    return true;
+}
+
+bool shm_feed_forget(const struct shm_handle *feed, uint32_t client)
+{
+    bool left = false;
+    for (uint32_t i = 0; i < shm_feed_reader_limit(feed); i++)
+        left |= shm_feed_leave(feed, &shm_feed_of(feed)->readers[i], client);
+    if (shm_set_has(&shm_feed_of(feed)->producers, shm_client_slot(client))) {
+        shm_set_remove(&shm_feed_of(feed)->producers, shm_client_slot(client));
+        shm_event_notify(&feed->shared->readable.event);
+    }
+    return left;
+}
+
+enum shm_status shm_feed_prune(struct shm_op *op, const struct shm_handle *feed)
+{
+    bool needed = false;
+    for (uint32_t i = 0; i < shm_feed_reader_limit(feed); i++) {
+        const struct shm_reader *reader = &shm_feed_of(feed)->readers[i];
+        needed |= shm_load(&reader->ring) && !shm_load(&reader->client);
+    }
+    if (!needed)
+        return SHM_OK;
+    uint32_t readers;
+    enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
+    if (status == SHM_OK)
+        status = shm_update_end(op, &feed->shared->in, prune(op, feed, &readers));
+    return status;
+}
+
+uint64_t shm_feed_backlog(struct shm_op *op, const struct shm_reader *reader)
+{
+    struct shm_ring ring;
+    return shm_ring_at(op, shm_load(&reader->ring), &ring) == SHM_OK ? shm_ring_count(&ring) : 0;
+}

@@ -1,0 +1,122 @@
+#include <shm/alloc.h>
+#include <shm/holders.h>
+#include <shm/txn.h>
+
+bool shm_cells_next(struct shm_op *op, struct shm_cells *run)
+{
+    op->fault = SHM_OK;
+    shm_ref ref = shm_load_acquire(&run->block->more_cells);
+    if (!ref)
+        return false;
+    if (run->extensions == SHM_MAX_EXTENSIONS) {
+        shm_damaged(op);
+        return false;
+    }
+    struct shm_block *extension = shm_block_spanning(op, ref, SHM_EXTENSION_BYTES);
+    if (!extension)
+        return false;
+    *run = (struct shm_cells){extension, shm_block_body(extension), SHM_EXTENSION_CELLS,
+                              run->extensions + 1};
+    return true;
+}
+
+static uint16_t cell_value(const shm_cell *cell)
+{
+    /* [idle] acquire: pairs with shm_cell_release(). */
+    return atomic_load_explicit(cell, memory_order_acquire);
+}
+
+/* Whether any cell is set without one of the `ignored` flags. */
+static inline bool any_holder(struct shm_op *op, struct shm_block *block, uint16_t ignored)
+{
+    struct shm_cells run = shm_cells_first(block);
+    do {
+        for (uint32_t i = 0; i < run.count; i++) {
+            uint16_t cell = cell_value(&run.cells[i]);
+            if (cell && !(cell & ignored))
+                return true;
+        }
+        if (!shm_load(&run.block->more_cells))
+            return false;
+    } while (shm_cells_next(op, &run));
+    return true;
+}
+
+bool shm_block_is_idle(struct shm_op *op, struct shm_block *block)
+{
+    /* [idle] acquire: pairs with shm_block_release(). The owner is read first, because cells are
+     * set only while there is one. */
+    return shm_load_acquire(&block->owner) == 0 && !any_holder(op, block, 0);
+}
+
+bool shm_block_has_readers(struct shm_op *op, struct shm_block *block)
+{
+    return any_holder(op, block, SHM_CELL_VIEW);
+}
+
+static enum shm_status extend(struct shm_op *op, struct shm_block *last)
+{
+    struct shm_want want = shm_want_payload(SHM_EXTENSION_BYTES - SHM_PAYLOAD_OFFSET, op->place);
+    want.unextended = true;
+    struct shm_block *extension = shm_block_take(op, want, SHM_BLOCK_CELLS);
+    if (!extension)
+        return op->fault;
+    shm_cell *cells = shm_block_body(extension);
+    for (uint32_t i = 0; i < SHM_EXTENSION_CELLS; i++)
+        atomic_store_explicit(&cells[i], 0, memory_order_relaxed);
+    shm_txn_set(op, &extension->self, &extension->owner, SHM_OWNER_BLOCK);
+    shm_txn_set(op, &last->self, &last->more_cells, shm_block_ref(extension));
+    return shm_txn_end(op, SHM_OK);
+}
+
+enum shm_status shm_holders_reserve(struct shm_op *op, struct shm_block *block, uint32_t count)
+{
+    struct shm_cells run = shm_cells_first(block);
+    for (;;) {
+        for (uint32_t i = 0; i < run.count && count > 0; i++)
+            count -= cell_value(&run.cells[i]) == 0;
+        if (count == 0)
+            return SHM_OK;
+        if (!shm_load(&run.block->more_cells)) {
+            if (run.extensions == SHM_MAX_EXTENSIONS)
+                return shm_refuse(op, SHM_CROWDED, SHM_MAX_HOLDERS);
+            enum shm_status status = extend(op, run.block);
+            if (status != SHM_OK)
+                return status;
+        }
+        if (!shm_cells_next(op, &run))
+            return op->fault == SHM_OK ? shm_damaged(op) : op->fault;
+    }
+}
+
+shm_cell *shm_holders_add(struct shm_op *op, struct shm_block *block, uint16_t flags)
+{
+    struct shm_cells run = shm_cells_first(block);
+    do {
+        for (uint32_t i = 0; i < run.count; i++) {
+            if (cell_value(&run.cells[i]) == 0) {
+                /* Relaxed: the release of the owner, or of its lock, publishes this. */
+                atomic_store_explicit(&run.cells[i],
+                                      (uint16_t)(shm_client_slot(op->space->client) | flags),
+                                      memory_order_relaxed);
+                SHM_CRASH_POINT("holder.added");
+                return &run.cells[i];
+            }
+        }
+    } while (shm_cells_next(op, &run));
+    shm_damaged(op);
+    return NULL;
+}
+
+enum shm_status shm_holders_add_view(struct shm_op *op, struct shm_block *block, shm_cell **out)
+{
+    enum shm_status status = shm_lane_enter(op);
+    if (status != SHM_OK)
+        return status;
+    status = shm_holders_reserve(op, block, 1);
+    shm_lane_leave(op);
+    if (status != SHM_OK)
+        return status;
+    *out = shm_holders_add(op, block, SHM_CELL_VIEW);
+    return *out ? SHM_OK : op->fault;
+}

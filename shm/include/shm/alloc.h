@@ -1,0 +1,35 @@
+/* Allocation: recycle an idle block of our lane, or else cut a new one from a region's heap. */
+#ifndef SHM_ALLOC_H
+#define SHM_ALLOC_H
+
+#include <shm/op.h>
+
+/* A block that has `bytes` after SHM_PAYLOAD_OFFSET. */
+struct shm_want shm_want_payload(uint64_t bytes, uint32_t place);
+struct shm_want shm_want_lasting(uint64_t bytes, uint32_t place);
+
+/* Makes a block ours. The caller holds a lane, with no step in its journal yet, and shm_txn_end()
+ * lets go of the block unless the transaction gave it away. NULL sets op->fault. */
+struct shm_block *shm_block_take(struct shm_op *op, struct shm_want want, enum shm_block_kind kind);
+
+/* Makes a block ours, outside any update, until shm_block_release(). */
+enum shm_status shm_block_alloc(struct shm_op *op, struct shm_want want, struct shm_block **out);
+
+static inline void shm_block_release(struct shm_block *block)
+{
+    /* [idle] release: our use of the block ends before shm_block_is_idle() lets it be reused. */
+    shm_store_release(&block->owner, 0);
+    SHM_CRASH_POINT("block.released");
+}
+
+struct shm_sweep {
+    uint64_t visited;
+    uint64_t freed;
+};
+
+/* Returns idle blocks from the lanes to the heaps, where they can serve any size. With `spare_warm`
+ * it leaves the short lists that have been used since the last such sweep. What a held lock hides
+ * is skipped, and op->busy names the lock. */
+enum shm_status shm_sweep(struct shm_op *op, bool spare_warm, struct shm_sweep *result);
+
+#endif

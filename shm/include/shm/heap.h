@@ -1,0 +1,43 @@
+/* A region's heap: blocks laid end to end, with the free ones merged and listed by size class. */
+#ifndef SHM_HEAP_H
+#define SHM_HEAP_H
+
+#include <shm/op.h>
+
+/* Four classes for each doubling. Class 0 holds no size. */
+static inline uint32_t shm_size_class(uint64_t units)
+{
+    if (units < 8)
+        return (uint32_t)units;
+    uint32_t power = 63 - (uint32_t)__builtin_clzll(units);
+    uint64_t size_class = 4 * ((uint64_t)power - 1) + (units >> (power - 2) & 3);
+    return (uint32_t)shm_min(size_class, SHM_CLASSES - 1);
+}
+
+/* The size of a region, other than the root's, whose heap has this many units. */
+uint64_t shm_region_bytes_for(uint64_t units);
+
+/* For the broker: lays out a zeroed region that it has added to its space, and shows it to
+ * clients. The root's own region comes first. */
+void shm_region_format(struct shm_space *space, uint32_t number, uint64_t instance, uint32_t place);
+void shm_region_publish(struct shm_space *space, uint32_t number, uint32_t place, uint32_t pools);
+bool shm_region_is_empty(const struct shm_space *space, uint32_t number);
+/* Withdraws the region if it is empty and unlocked. Nobody touches its pages afterwards. */
+bool shm_region_retire(struct shm_space *space, uint32_t number);
+
+/* Both are steps of the caller's transaction, which must end before it unlocks the region.
+ * A cut block is ours; with no room, *out is NULL. */
+enum shm_status shm_heap_cut(struct shm_op *op, uint32_t number, uint64_t units,
+                             struct shm_block **out);
+enum shm_status shm_heap_free(struct shm_op *op, struct shm_block *block);
+
+/* Whether the region's bins suggest room. Reads without the lock, so it is only a hint. */
+bool shm_heap_may_fit(const struct shm_region_entry *entry, uint64_t units);
+
+/* Visits every block of a mapped region in order of address. Without the region's lock the walk
+ * is still safe, but may end early with SHM_DAMAGED. */
+typedef void shm_block_visitor(struct shm_op *op, struct shm_block *block, void *context);
+enum shm_status shm_heap_walk(struct shm_op *op, uint32_t number, shm_block_visitor *visit,
+                              void *context);
+
+#endif

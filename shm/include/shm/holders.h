@@ -1,0 +1,51 @@
+/* Who refers to a block besides its owner: one cell for each peek, feed read or surviving view.
+ * Cells past the block's own come from a chain of extensions, which stays with the block until it
+ * returns to the heap. */
+#ifndef SHM_HOLDERS_H
+#define SHM_HOLDERS_H
+
+#include <shm/op.h>
+
+#define SHM_EXTENSION_BYTES 2048
+#define SHM_EXTENSION_CELLS ((SHM_EXTENSION_BYTES - SHM_BODY_OFFSET) / sizeof(shm_cell))
+#define SHM_MAX_EXTENSIONS 32
+#define SHM_MAX_HOLDERS (SHM_INLINE_CELLS + SHM_MAX_EXTENSIONS * SHM_EXTENSION_CELLS)
+
+/* Steps through a block's cells, one run at a time. */
+struct shm_cells {
+    struct shm_block *block; /* in which the run lies */
+    shm_cell *cells;
+    uint32_t count;
+    uint32_t extensions;
+};
+
+static inline struct shm_cells shm_cells_first(struct shm_block *block)
+{
+    return (struct shm_cells){.block = block, .cells = block->cells, .count = SHM_INLINE_CELLS};
+}
+
+/* False at the end, with op->fault SHM_OK, or where the chain cannot be followed. */
+bool shm_cells_next(struct shm_op *op, struct shm_cells *run);
+
+/* Both err on the side of "held" where the chain cannot be followed. */
+bool shm_block_is_idle(struct shm_op *op, struct shm_block *block);
+bool shm_block_has_readers(struct shm_op *op, struct shm_block *block);
+
+/* Ensures `count` free cells. The caller may write the block, and holds a lane with no step in its
+ * journal yet. */
+enum shm_status shm_holders_reserve(struct shm_op *op, struct shm_block *block, uint32_t count);
+
+/* Sets a reserved cell to our slot plus `flags`. This is no step of a transaction: it belongs
+ * after the last point of failure. NULL only if the block is damaged. */
+shm_cell *shm_holders_add(struct shm_op *op, struct shm_block *block, uint16_t flags);
+
+/* Both steps for a view of a block that we own, outside any update. */
+enum shm_status shm_holders_add_view(struct shm_op *op, struct shm_block *block, shm_cell **out);
+
+static inline void shm_cell_release(shm_cell *cell)
+{
+    /* [idle] release: as in shm_block_release(). */
+    atomic_store_explicit(cell, 0, memory_order_release);
+}
+
+#endif

@@ -1,0 +1,192 @@
+/* What a region holds. Any change here, or to a struct in another shm header that lives in a
+ * region, needs a new SHM_LAYOUT_VERSION and a migration: region files outlive the broker.
+ *
+ * A region is a header and then a heap of blocks. A container's first region has the root between
+ * the two. Every client may write all of it, so the broker checks each value that it reads. */
+#ifndef SHM_LAYOUT_H
+#define SHM_LAYOUT_H
+
+#include <shm/sync.h>
+
+#include <stddef.h>
+#include <tstage.h>
+
+#define SHM_MAGIC UINT64_C(0x000a656761747374) /* "tstage\n" */
+#define SHM_LAYOUT_VERSION 1
+
+#define SHM_ROOT_REGION 1
+#define SHM_REGIONS 1024 /* a region's index in the root is its number modulo this */
+#define SHM_OBJECTS 16384
+#define SHM_LANES 64
+#define SHM_WAITS 8192
+#define SHM_CLASSES 128
+#define SHM_JOURNAL_STEPS 384
+#define SHM_MAX_TENSOR_BYTES (UINT64_C(256) << 30)
+
+/* Where memory is. A region has one place, and so has each of its blocks. */
+#define SHM_PLACE_HOST 0
+#define SHM_PLACE_NODE(node) (1 + (uint32_t)(node))
+#define SHM_MAX_NODES 1024
+
+/* Blocks of unlike lifetimes keep to regions of their own while memory allows, so that one small
+ * survivor does not keep a large region from being retired. */
+enum shm_pool {
+    SHM_POOL_LASTING = 1, /* objects and rings */
+    SHM_POOL_SMALL = 2,
+    SHM_POOL_LARGE = 4,
+    SHM_POOL_ANY = 7,
+};
+
+/* A block is a whole number of units, and begins so that its payload is aligned to one. */
+#define SHM_UNIT 256
+#define SHM_BODY_OFFSET 128    /* where a block that is no tensor continues */
+#define SHM_PAYLOAD_OFFSET 192 /* where a tensor's data, or a ring, begins */
+#define SHM_INLINE_CELLS 16
+
+enum shm_block_kind {
+    SHM_BLOCK_TENSOR = 1,
+    SHM_BLOCK_NODE,
+    SHM_BLOCK_RING,
+    SHM_BLOCK_CELLS,
+    SHM_BLOCK_OBJECT,
+};
+
+/* A block's owner is nobody (0), a client id, or one of these. */
+#define SHM_OWNER_TAKEN (UINT64_C(1) << 32)    /* with a client id: the head of a tuple it got */
+#define SHM_OWNER_HEAP (UINT64_C(1) << 60)     /* free, in one of its region's bins */
+#define SHM_OWNER_BLOCK (UINT64_C(2) << 60)    /* more cells for another block */
+#define SHM_OWNER_CONTENTS (UINT64_C(3) << 60) /* with an object id: goes when that is destroyed   \
+                                                */
+#define SHM_OWNER_OBJECT (UINT64_C(4) << 60)   /* with an object id: goes when that is closed too */
+#define SHM_OWNER_TAG (UINT64_C(15) << 60)
+
+/* A hold that is not ownership: 0, or the holder's slot, with SHM_CELL_VIEW if it only keeps the
+ * memory from being reused and does not stop the owner from writing. */
+typedef _Atomic uint16_t shm_cell;
+#define SHM_CELL_VIEW 0x8000
+
+/* Invariant: a block is in a bin of its region (owner HEAP) or in the list of one lane.
+ * Idle:      no owner and no cell set. Only the holder of its lane may then reuse or free it, so
+ *            letting go of a block is a single store, and repeating that for the dead is harmless.
+ * Writers:   the owner; for an object's block, whoever holds the object's lock. Only they set
+ *            cells. A cell is cleared by its holder, or by the broker once that is dead. */
+struct shm_block {
+    /* This line and the shape rarely change, so they stay cached in every process. */
+    _Alignas(SHM_LINE) shm_word self;
+    shm_word next; /* in its lane's circular list */
+    shm_word units;
+    shm_word units_before; /* of the block that ends where this begins; 0 for the first */
+    shm_word place;
+    shm_word format; /* kind | dtype << 8 | rank << 16 */
+    shm_word nbytes;
+    shm_word component; /* its index in a tuple */
+
+    _Alignas(SHM_LINE) shm_word owner;
+    shm_word key;  /* map: the key; feed: readers yet to take it; in a bin: the previous block */
+    shm_word link; /* the tuple's next component, the queue's next ring, the bin's next block */
+    shm_word more_cells;
+    shm_cell cells[SHM_INLINE_CELLS];
+
+    shm_word shape[TSTAGE_MAX_RANK];
+};
+_Static_assert(offsetof(struct shm_block, shape) == SHM_BODY_OFFSET, "layout changed");
+_Static_assert(sizeof(struct shm_block) == SHM_PAYLOAD_OFFSET, "layout changed");
+
+/* Writer: the broker, before it shares the region; then the bins, under the region's lock. */
+struct shm_region_header {
+    _Alignas(SHM_LINE) shm_word magic;
+    shm_word version;
+    shm_word self; /* the reference of this very word */
+    shm_word instance;
+    shm_word bytes;
+    _Alignas(SHM_LINE) shm_word bins[SHM_CLASSES]; /* lists of free blocks, by size class */
+};
+
+/* A region's lock lives here, not in the region, so that trying it never touches retired pages.
+ * Writer: the broker, but for the last two fields, which the lock guards.
+ * Commit: the store of `live`. The broker clears it only under the lock, for an empty heap. */
+struct shm_region_entry {
+    _Alignas(SHM_LINE) struct shm_lock lock;
+    shm_word number; /* stays when the region is retired, so that it is not given again */
+    shm_word live;
+    shm_word place;
+    shm_word pools;
+    shm_word allocations;
+    shm_word filled_bins[SHM_CLASSES / 64];
+};
+_Static_assert(sizeof(struct shm_region_entry) == SHM_LINE, "layout changed");
+
+/* One step of a transaction; see txn.h. */
+struct shm_step {
+    shm_word location;
+    shm_word value;
+};
+
+struct shm_class {
+    shm_word last; /* the block handed out last; the search for an idle one begins after it */
+    shm_word count;
+    shm_word credit; /* a hint: how many blocks the next search may visit */
+    shm_word used;   /* a hint: set by each allocation, cleared by the broker's trimming */
+};
+
+/* A workplace that a thread occupies for one update: a journal, and blocks to recycle. Lanes belong
+ * to the container, not to a client, so a death strands no cache, and a thread that finds its
+ * usual lane taken uses another. */
+struct shm_lane {
+    _Alignas(SHM_LINE) struct shm_lock lock;
+    shm_word step_count;
+    struct shm_step steps[SHM_JOURNAL_STEPS];
+    struct shm_class classes[SHM_CLASSES];
+};
+
+/* Writer: the broker. `id` is 0 while nothing in the container refers to the slot. */
+struct shm_slot {
+    shm_word id;
+    shm_word generation;
+    shm_word pid;
+};
+
+enum shm_wait_reason {
+    SHM_WAIT_ROOM = 1,
+    SHM_WAIT_TUPLE,
+    SHM_WAIT_KEY,
+    SHM_WAIT_READERS,
+    SHM_WAIT_MUTEX,
+    SHM_WAIT_LOCK,
+    SHM_WAIT_MEMORY,
+};
+
+/* A sleeping call; see waits.h. Its client claims it by `client` and publishes it by `reason`. */
+struct shm_wait {
+    shm_word client;
+    shm_word reason;
+    shm_word object;
+    shm_word key; /* or a ticket for a mutex */
+    shm_word since;
+    shm_word passed_over; /* a mutex waiter that did not come for its turn */
+};
+
+struct shm_root {
+    struct shm_region_header region;
+
+    _Alignas(SHM_LINE) shm_word damaged; /* set for good by whoever finds a broken invariant */
+    shm_word region_limit;               /* above the index of every live region */
+    shm_word wait_limit;                 /* above the index of every wait */
+    struct shm_event released;           /* notified only while an allocation sleeps on it */
+
+    /* Written by the broker alone. */
+    _Alignas(SHM_LINE) shm_word regions_added;
+    shm_word growth_progress; /* moves while the broker fills any new region */
+    shm_word object_serial;
+    shm_word clients_died;
+    shm_word tuples_lost;
+
+    struct shm_region_entry regions[SHM_REGIONS];
+    struct shm_slot slots[SHM_SLOTS];
+    shm_word objects[SHM_OBJECTS]; /* an object's index is its id modulo SHM_OBJECTS */
+    struct shm_wait waits[SHM_WAITS];
+    struct shm_lane lanes[SHM_LANES];
+};
+_Static_assert(sizeof(struct shm_root) == 1348800, "layout changed");
+
+#endif

@@ -1,0 +1,80 @@
+/* What clients and the broker say to each other, one message to a SOCK_SEQPACKET packet. */
+#ifndef SHM_MESSAGE_H
+#define SHM_MESSAGE_H
+
+#include <shm/definition.h>
+
+#define SHM_PROTOCOL_VERSION 1
+#define SHM_MESSAGE_FDS 2
+#define SHM_NO_ID UINT32_MAX
+
+enum shm_request_type {
+    /* On any connection. */
+    SHM_ASK_STATUS = 1,       /* -> fd of the JSON text */
+    SHM_ASK_CREATE_CONTAINER, /* uses quota, owner, group */
+    SHM_ASK_REMOVE_CONTAINER,
+    SHM_ASK_ATTACH, /* sends a pidfd; instance and client resume an attachment after a restart.
+                       -> instance, client, container, bytes, fd of the root, and a presence fd */
+
+    /* Once attached. */
+    SHM_ASK_REGION, /* id is its number -> bytes, fd */
+    SHM_ASK_GROW,   /* uses units, place, pool, regions_seen */
+    SHM_ASK_OPEN,   /* by name, id or both -> ref */
+    SHM_ASK_CREATE, /* offers the object at ref -> the ref of the object that has its name */
+    SHM_ASK_DESTROY,
+
+    /* Once attached, with no reply. */
+    SHM_TELL_CLOSED,   /* the client has closed object `id` */
+    SHM_TELL_SHUTDOWN, /* it will only release what it holds */
+    SHM_TELL_GOODBYE,  /* it holds nothing, and has unmapped everything */
+};
+
+/* The first three fields of both messages stay where they are in every version. */
+struct shm_request {
+    uint32_t protocol;
+    uint32_t serial;
+    uint32_t layout;
+    uint32_t type;
+    uint64_t instance;
+    uint64_t id;
+    shm_ref ref;
+    uint64_t units;
+    uint64_t regions_seen;
+    uint64_t quota;
+    uint32_t client;
+    uint32_t place;
+    uint32_t pool;
+    uint32_t owner;
+    uint32_t group;
+    uint32_t reserved;
+    char name[TSTAGE_MAX_NAME + 1]; /* of an object or container; an empty one is not given */
+};
+
+struct shm_reply {
+    int32_t status; /* enum tstage_status */
+    uint32_t serial;
+    char error[1024];
+    uint64_t instance;
+    uint64_t bytes;
+    shm_ref ref;
+    uint32_t client;
+    uint32_t place;
+    uint32_t hopeless; /* a refused region would not fit even if everything were released */
+    char container[SHM_MAX_CONTAINER_NAME + 4];
+};
+
+/* NULL if `length` bytes are a well-formed request, and otherwise what is wrong with them. */
+const char *shm_request_problem(const struct shm_request *request, size_t length);
+
+/* A private broker writes one of these to its starter's pipe, and then its socket or its excuse. */
+enum {
+    SHM_STARTED = '=',
+    SHM_STARTED_IN_OWN_FOLDER = '+',
+    SHM_NOT_STARTED = '-'
+};
+
+/* Where a broker listens unless told otherwise. */
+#define SHM_SYSTEM_SOCKET "/run/tstage/tstage.sock"
+struct shm_text shm_user_socket(void);
+
+#endif

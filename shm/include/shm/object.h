@@ -1,0 +1,167 @@
+/* What every named object shares: one way to lock, to account and to wait. */
+#ifndef SHM_OBJECT_H
+#define SHM_OBJECT_H
+
+#include <shm/definition.h>
+#include <shm/txn.h>
+
+#define SHM_OBJECT_ID_MASK ((UINT64_C(1) << 53) - 1) /* exact in any JSON reader */
+
+/* Where tuples enter or leave. A queue locks each side by itself. A map or a feed locks only `in`,
+ * for both, but keeps the counters apart so that producers and consumers do not share their line.
+ * Invariant: in - out is the number of ready tuples, and the payload of all tuples held. */
+struct shm_side {
+    _Alignas(SHM_LINE) struct shm_lock lock;
+    shm_word tuples;
+    shm_word bytes;
+    union {
+        struct {
+            shm_word ring;
+            shm_word rings_left; /* how many the consumers have drained and freed */
+        } queue;
+        struct {
+            shm_word ready; /* the roots of two tries */
+            shm_word incomplete;
+            shm_word incomplete_count;
+        } map;
+        struct {
+            shm_word reader_limit; /* above the index of every reader */
+            shm_word skipped;
+            shm_word had_producer;
+        } feed;
+        struct {
+            shm_word state;
+            shm_word tickets;
+            shm_word token_expiry;
+        } mutex;
+    };
+};
+
+struct shm_signal {
+    _Alignas(SHM_LINE) struct shm_event event;
+    shm_word slept_ns;
+};
+
+/* The body of an object's block. Its definition follows, after the readers if it is a feed.
+ * Life:  a client builds it; the broker lists it in the root, which is the commit, and owns it from
+ *        then on. Once `destroyed` is set no update begins, and when those under way have ended
+ *        the contents are freed. The block itself goes when `open_by` is empty too. */
+struct shm_object {
+    _Alignas(SHM_LINE) shm_word id;
+    shm_word destroyed;
+    shm_word finished; /* set under the `in` lock */
+    shm_word creator;
+    shm_word value; /* a variable's tensor */
+    shm_word foreign_uses;
+    _Atomic uint32_t rings_published; /* see queue.c */
+
+    struct shm_side in, out;
+    struct shm_signal readable, writable;
+    struct shm_slot_set open_by; /* the broker adds a client, which removes itself */
+};
+_Static_assert(sizeof(struct shm_object) == 832, "layout changed");
+
+#define SHM_FEED_READERS 256
+
+/* Moves: free (no ring) -> joined -> left (a ring but no client) -> free. Leaving is one store that
+ * needs no lock; whoever holds the lock next may drop what the reader had not taken. */
+struct shm_reader {
+    shm_word client;
+    shm_word ring;
+    shm_word shard; /* index | count << 32 */
+    shm_word skipped;
+};
+
+struct shm_feed {
+    struct shm_object object;
+    struct shm_slot_set producers;
+    struct shm_reader readers[SHM_FEED_READERS];
+};
+
+/* A process's private handle on an object, with a definition that it can trust. */
+struct shm_handle {
+    uint64_t id;
+    shm_ref ref;
+    struct shm_block *block;
+    struct shm_object *shared;
+    struct shm_definition definition;
+};
+
+/* Builds an object of ours, to offer to the broker. `value` is a variable's tensor, or NULL. */
+enum shm_status shm_object_build(struct shm_op *op, const struct shm_definition *definition,
+                                 const struct shm_block *value, struct shm_block **out);
+
+/* Fills in a handle from the object's block, checking all that it reads. */
+enum shm_status shm_handle_load(struct shm_op *op, shm_ref ref, struct shm_handle *handle);
+
+static inline bool shm_is_destroyed(const struct shm_handle *object)
+{
+    return shm_load_acquire(&object->shared->destroyed);
+}
+
+static inline uint64_t shm_contents_owner(const struct shm_handle *object)
+{
+    return SHM_OWNER_CONTENTS | object->id;
+}
+
+static inline void shm_object_set(struct shm_op *op, const struct shm_handle *object,
+                                  shm_word *word, uint64_t value)
+{
+    shm_txn_set(op, &object->block->self, word, value);
+}
+
+static inline void shm_object_add(struct shm_op *op, const struct shm_handle *object,
+                                  shm_word *word, uint64_t amount)
+{
+    shm_txn_add(op, &object->block->self, word, amount);
+}
+
+static inline void shm_side_count(struct shm_op *op, const struct shm_handle *object,
+                                  struct shm_side *side, uint64_t tuples, uint64_t bytes)
+{
+    shm_object_add(op, object, &side->tuples, tuples);
+    shm_object_add(op, object, &side->bytes, bytes);
+}
+
+/* Exact under the locks of both sides. Under the `in` lock alone, never too low. */
+static inline uint64_t shm_tuples_held(const struct shm_object *shared)
+{
+    uint64_t left = shm_load_acquire(&shared->out.tuples);
+    return shm_load(&shared->in.tuples) - left;
+}
+
+static inline uint64_t shm_bytes_held(const struct shm_object *shared)
+{
+    uint64_t left = shm_load_acquire(&shared->out.bytes);
+    return shm_load(&shared->in.bytes) - left;
+}
+
+/* Whether the limits admit this many more ready tuples and bytes. */
+static inline bool shm_has_room(const struct shm_handle *object, uint64_t tuples, uint64_t bytes)
+{
+    uint64_t capacity = object->definition.capacity;
+    uint64_t limit = object->definition.memory_limit;
+    return (!capacity || !tuples || shm_tuples_held(object->shared) + tuples <= capacity) &&
+           (!limit || shm_bytes_held(object->shared) + bytes <= limit);
+}
+
+static inline void shm_notify_room(const struct shm_handle *object)
+{
+    if (object->definition.capacity || object->definition.memory_limit)
+        shm_event_notify(&object->shared->writable.event);
+}
+
+/* Takes a side's lock and a lane. After SHM_OK, the update ends with shm_update_end(), which ends
+ * the transaction as `status` says and returns it. */
+enum shm_status shm_update_begin(struct shm_op *op, const struct shm_handle *object,
+                                 struct shm_side *side);
+enum shm_status shm_update_end(struct shm_op *op, struct shm_side *side, enum shm_status status);
+
+enum shm_status shm_object_size(struct shm_op *op, const struct shm_handle *object, uint64_t *ready,
+                                uint64_t *incomplete);
+enum shm_status shm_object_finish(struct shm_op *op, const struct shm_handle *object);
+
+/* Makes everyone who waits on the object look again. */
+void shm_object_wake_all(const struct shm_handle *object);
+
+#endif

@@ -1,0 +1,29 @@
+/* What the broker does after a death, in this order. It takes over the dead client's locks rather
+ * than waiting for any. Each step is safe to repeat, so a broker that dies here loses nothing, and
+ * each is safe on memory that a faulty client has overwritten. */
+#ifndef SHM_RECOVERY_H
+#define SHM_RECOVERY_H
+
+#include <shm/object.h>
+
+/* 1. Settles the client's journals, then frees its lanes, region locks and waits. */
+enum shm_status shm_recover_updates(struct shm_op *op, uint32_t client);
+
+/* 2. For each object: frees what the client locked there, and wakes whom it may have failed to. */
+void shm_recover_object(const struct shm_handle *object, uint32_t client);
+
+/* Whether the updates that began before the object was destroyed have ended. */
+bool shm_object_is_quiet(const struct shm_handle *object, uint32_t client);
+
+struct shm_collector {
+    const struct shm_slot_set *dead;
+    /* Whether an object's id, tagged SHM_OWNER_CONTENTS or SHM_OWNER_OBJECT, is owner no more. */
+    bool (*is_gone)(void *context, uint64_t owner);
+    void *context;
+};
+
+/* 3. For each region: lets go of every block and cell that a dead client or a gone object holds. */
+enum shm_status shm_collect(struct shm_op *op, uint32_t number,
+                            const struct shm_collector *collector);
+
+#endif

@@ -1,0 +1,67 @@
+/* One process's view of a container, and the only way from a reference to an address. */
+#ifndef SHM_SPACE_H
+#define SHM_SPACE_H
+
+#include <shm/layout.h>
+
+/* Private memory, so these bounds can be trusted. */
+struct shm_mapping {
+    _Atomic uint32_t number; /* 0: nothing mapped */
+    char *base;
+    uint64_t bytes;
+};
+
+struct shm_space {
+    struct shm_root *root;
+    uint32_t client; /* this process's id */
+    struct shm_mapping mappings[SHM_REGIONS];
+};
+
+/* Maps `bytes` of a region's file at an address that suits huge pages. NULL sets errno. */
+void *shm_region_mmap(int fd, uint64_t bytes);
+
+/* One thread at a time adds and removes regions, while any may follow references. That is safe
+ * because only a retired region is removed, and nothing refers into one. */
+void shm_space_add(struct shm_space *space, uint32_t number, void *base, uint64_t bytes);
+void shm_space_unmap(struct shm_space *space, uint32_t index);
+
+static inline const struct shm_mapping *shm_space_find(const struct shm_space *space,
+                                                       uint32_t number)
+{
+    const struct shm_mapping *mapping = &space->mappings[number % SHM_REGIONS];
+    /* [mapped] acquire: pairs with shm_space_add(). */
+    bool mapped = atomic_load_explicit(&mapping->number, memory_order_acquire) == number;
+    return mapped && number != 0 ? mapping : NULL;
+}
+
+/* NULL unless all `length` bytes lie in a mapped region. */
+static inline void *shm_address(const struct shm_space *space, shm_ref ref, uint64_t length)
+{
+    const struct shm_mapping *mapping = shm_space_find(space, shm_ref_region(ref));
+    uint64_t offset = shm_ref_offset(ref);
+    if (!mapping || offset > mapping->bytes || length > mapping->bytes - offset)
+        return NULL;
+    return mapping->base + offset;
+}
+
+static inline uint32_t shm_region_limit(const struct shm_root *root)
+{
+    return (uint32_t)shm_min(shm_load_acquire(&root->region_limit), SHM_REGIONS);
+}
+
+/* The number of the live region with this index, or 0. */
+static inline uint32_t shm_live_region(const struct shm_root *root, uint32_t index)
+{
+    const struct shm_region_entry *entry = &root->regions[index];
+    /* [region-live] acquire: pairs with shm_region_publish(). */
+    return shm_load_acquire(&entry->live) ? (uint32_t)shm_load(&entry->number) : 0;
+}
+
+/* Whether the id belongs to the broker, or to a client that is present or still being reaped. */
+static inline bool shm_client_is_known(const struct shm_root *root, uint64_t client)
+{
+    return client == SHM_BROKER ||
+           (client != 0 && shm_load_acquire(&root->slots[shm_client_slot(client)].id) == client);
+}
+
+#endif

@@ -1,0 +1,101 @@
+/* Transactions: how an update of several words survives a death between any two of them.
+ *
+ * The updater holds a lane, and the locks that guard the words. Before each store it notes the old
+ * value in the lane's journal. The commit is the store that empties the journal; until then the
+ * broker undoes the steps of a dead updater, and only afterwards frees its locks.
+ *
+ * A queue's other side reads without our lock, so a store that it sees cannot be undone. Such an
+ * update names that store as its trigger. Once the trigger has changed, the update counts as
+ * committed, and recovery makes its deferred stores instead of undoing the others.
+ *
+ * Death takes no executed store back, so the order of the stores is all that matters. */
+#ifndef SHM_TXN_H
+#define SHM_TXN_H
+
+#include <shm/op.h>
+
+/* In the low bits of a step's location. */
+enum shm_step_kind {
+    SHM_STEP_UNDO = 0,
+    SHM_STEP_TRIGGER = 1,
+    SHM_STEP_DEFERRED = 2,
+    SHM_STEP_KIND_MASK = 3,
+};
+
+/* Takes this thread's usual lane, or another if that is occupied. */
+enum shm_status shm_lane_enter(struct shm_op *op);
+
+static inline void shm_lane_leave(struct shm_op *op)
+{
+    shm_unlock(&op->lane->lock);
+    op->lane = NULL;
+}
+
+/* An `anchor` is the `self` of the block or region header in which `field` lies. */
+static inline void shm_txn_note(struct shm_op *op, const shm_word *anchor,
+                                const volatile void *field, enum shm_step_kind kind, uint64_t value)
+{
+    struct shm_step *step = &op->lane->steps[op->step_count++];
+    int64_t distance = (const volatile char *)field - (const char *)anchor;
+    shm_store(&step->location, (shm_load(anchor) + (uint64_t)distance) | kind);
+    shm_store(&step->value, value);
+    /* [journal] release: a step is whole before it counts. */
+    shm_store_release(&op->lane->step_count, op->step_count);
+    SHM_CRASH_POINT("txn.noted");
+}
+
+static inline void shm_txn_set(struct shm_op *op, const shm_word *anchor, shm_word *word,
+                               uint64_t value)
+{
+    shm_txn_note(op, anchor, word, SHM_STEP_UNDO, shm_load(word));
+    /* [journal] release: a step counts before its store is made. */
+    shm_store_release(word, value);
+    SHM_CRASH_POINT("txn.stored");
+}
+
+static inline void shm_txn_add(struct shm_op *op, const shm_word *anchor, shm_word *word,
+                               uint64_t amount)
+{
+    if (amount != 0)
+        shm_txn_set(op, anchor, word, shm_load(word) + amount);
+}
+
+/* The caller changes `trigger` next, makes the stores that it has deferred, and commits. */
+static inline void shm_txn_trigger(struct shm_op *op, const shm_word *anchor,
+                                   const volatile void *trigger)
+{
+    uint32_t before =
+        atomic_load_explicit((const volatile _Atomic uint32_t *)trigger, memory_order_relaxed);
+    shm_txn_note(op, anchor, trigger, SHM_STEP_TRIGGER, before);
+}
+
+static inline void shm_txn_defer(struct shm_op *op, const shm_word *anchor, const shm_word *word,
+                                 uint64_t value)
+{
+    shm_txn_note(op, anchor, word, SHM_STEP_DEFERRED, value);
+}
+
+static inline void shm_txn_commit(struct shm_op *op)
+{
+    op->step_count = 0;
+    /* [journal] release: every store is made before the journal forgets it. */
+    shm_store_release(&op->lane->step_count, 0);
+    SHM_CRASH_POINT("txn.committed");
+}
+
+/* Undoes, or past its trigger completes, what the lane's journal holds. Safe to repeat, and to
+ * run on a journal that is garbage, for which it returns false. */
+bool shm_journal_settle(struct shm_space *space, struct shm_lane *lane);
+
+/* Frees a block with the commit. An undo must find it untouched, so it is first made ours, and let
+ * go of only by shm_txn_end(), or by the broker if we die. */
+static inline void shm_txn_dispose(struct shm_op *op, struct shm_block *block)
+{
+    shm_txn_set(op, &block->self, &block->owner, op->space->client);
+    op->loose[op->loose_count++] = block;
+}
+
+/* Commits for SHM_OK and undoes for any other status, which it returns. Locks stay held. */
+enum shm_status shm_txn_end(struct shm_op *op, enum shm_status status);
+
+#endif

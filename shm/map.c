@@ -1,0 +1,203 @@
+/* A map is two tries under the `in` lock: the ready tuples, and those that partial puts have begun.
+ * A key can be in both, as in TensorFlow. */
+#include "trie.h"
+
+#include <shm/tables.h>
+#include <shm/waits.h>
+
+/* Finds what earlier partial puts left for the key, and joins `added` to it in private. */
+static enum shm_status join_incomplete(struct shm_op *op, const struct shm_handle *map,
+                                       uint64_t key, const struct shm_tuple *added,
+                                       struct shm_trie_path *path, struct shm_tuple *joined)
+{
+    joined->present = 0;
+    enum shm_status status = shm_trie_find(op, map, &map->shared->in.map.incomplete, key, path);
+    if (status == SHM_OK && path->tuple)
+        status = shm_tuple_load(op, map, path->tuple, joined);
+    if (status != SHM_OK)
+        return status;
+    if (joined->present & added->present)
+        return shm_refuse(op, SHM_FILLED, shm_first_component(joined->present & added->present));
+
+    joined->present |= added->present;
+    SHM_EACH_COMPONENT (i, added->present)
+        joined->parts[i] = added->parts[i];
+    uint64_t total = shm_tuple_bytes(joined, joined->present);
+    uint64_t limit = map->definition.memory_limit;
+    return limit && total > limit ? shm_refuse(op, SHM_TOO_LARGE, total) : SHM_OK;
+}
+
+static enum shm_status put(struct shm_op *op, const struct shm_handle *map, int64_t signed_key,
+                           const struct shm_tuple *added, bool *became_ready)
+{
+    struct shm_object *shared = map->shared;
+    uint64_t key = shm_trie_key(signed_key);
+    uint64_t all = shm_all_components(map->definition.component_count);
+    bool whole = added->present == all;
+    if (shm_load(&shared->finished))
+        return SHM_FINISHED;
+
+    struct shm_trie_path incomplete = {0}, ready;
+    struct shm_tuple joined;
+    const struct shm_tuple *tuple = whole ? added : &joined;
+    enum shm_status status =
+        whole ? SHM_OK : join_incomplete(op, map, key, added, &incomplete, &joined);
+    if (status != SHM_OK)
+        return status;
+    bool complete = tuple->present == all;
+    if (complete) {
+        status = shm_trie_find(op, map, &shared->in.map.ready, key, &ready);
+        if (status != SHM_OK || ready.tuple)
+            return status != SHM_OK ? status : SHM_DUPLICATE;
+    }
+
+    uint64_t bytes = shm_tuple_bytes(added, added->present);
+    if (!shm_has_room(map, whole, bytes)) {
+        /* Readers announce a key without the lock, so the event is observed before the look. A key
+         * that they await passes the limits: later keys could otherwise keep it out for ever. */
+        status = shm_wait_for(op, &shared->writable.event, SHM_WAIT_ROOM);
+        if (!shm_key_is_awaited(op->space->root, map->id, signed_key))
+            return status;
+    }
+
+    shm_ref head = shm_block_ref(shm_tuple_head(tuple));
+    if (complete || !incomplete.tuple) {
+        status = shm_trie_insert(op, map, complete ? &ready : &incomplete, head);
+        if (status != SHM_OK)
+            return status;
+    }
+    if (incomplete.tuple && complete) {
+        shm_trie_remove(op, &incomplete);
+        shm_object_add(op, map, &shared->in.map.incomplete_count, (uint64_t)-1);
+    } else if (incomplete.tuple) {
+        shm_trie_replace(op, &incomplete, head);
+    } else if (!complete) {
+        shm_object_add(op, map, &shared->in.map.incomplete_count, 1);
+    }
+    shm_tuple_stage(op, map, added, key);
+    if (incomplete.tuple)
+        shm_tuple_relink(op, tuple);
+    shm_side_count(op, map, &shared->in, complete, bytes);
+    *became_ready = complete;
+    return SHM_OK;
+}
+
+enum shm_status shm_map_put(struct shm_op *op, const struct shm_handle *map, int64_t key,
+                            const struct shm_tuple *tuple)
+{
+    struct shm_object *shared = map->shared;
+    bool became_ready = false;
+    enum shm_status status = shm_update_begin(op, map, &shared->in);
+    if (status == SHM_OK)
+        status = shm_update_end(op, &shared->in, put(op, map, key, tuple, &became_ready));
+    if (became_ready)
+        shm_event_notify(&shared->readable.event);
+    return status;
+}
+
+enum reading {
+    GET,
+    PEEK,
+    POP
+};
+
+static enum shm_status read_locked(struct shm_op *op, const struct shm_handle *map,
+                                   enum reading reading, int64_t *key, struct shm_read *read)
+{
+    struct shm_object *shared = map->shared;
+    shm_word *root = &shared->in.map.ready;
+    struct shm_trie_path path;
+    enum shm_status status = reading == POP
+                                 ? shm_trie_first(op, map, root, &path)
+                                 : shm_trie_find(op, map, root, shm_trie_key(*key), &path);
+    if (status != SHM_OK)
+        return status;
+    if (!path.tuple && shm_load(&shared->finished))
+        return SHM_END;
+    if (!path.tuple)
+        return shm_wait_for(op, &shared->readable.event,
+                            reading == POP ? SHM_WAIT_TUPLE : SHM_WAIT_KEY);
+
+    *key = (int64_t)shm_trie_key((int64_t)path.key);
+    status = shm_read_prepare(op, map, path.tuple, read);
+    if (status != SHM_OK)
+        return status;
+    if (reading == PEEK)
+        return shm_read_share(op, read);
+
+    shm_read_take(op, read);
+    struct shm_tuple *rest = &read->tuple;
+    rest->present &= ~read->wanted;
+    if (rest->present) {
+        shm_tuple_relink(op, rest);
+        shm_trie_replace(op, &path, shm_block_ref(shm_tuple_head(rest)));
+    } else {
+        shm_trie_remove(op, &path);
+    }
+    shm_side_count(op, map, &shared->out, !rest->present, shm_tuple_bytes(rest, read->wanted));
+    return SHM_OK;
+}
+
+static enum shm_status read_map(struct shm_op *op, const struct shm_handle *map,
+                                enum reading reading, int64_t *key, struct shm_read *read)
+{
+    enum shm_status status = shm_update_begin(op, map, &map->shared->in);
+    if (status == SHM_OK)
+        status = shm_update_end(op, &map->shared->in, read_locked(op, map, reading, key, read));
+    if (status == SHM_OK && reading != PEEK)
+        shm_notify_room(map);
+    return status;
+}
+
+enum shm_status shm_map_get(struct shm_op *op, const struct shm_handle *map, int64_t key,
+                            struct shm_read *read)
+{
+    return read_map(op, map, GET, &key, read);
+}
+
+enum shm_status shm_map_peek(struct shm_op *op, const struct shm_handle *map, int64_t key,
+                             struct shm_read *read)
+{
+    return read_map(op, map, PEEK, &key, read);
+}
+
+enum shm_status shm_map_pop(struct shm_op *op, const struct shm_handle *map, int64_t *key,
+                            struct shm_read *read)
+{
+    return read_map(op, map, POP, key, read);
+}
+
+static enum shm_status drop_all(struct shm_op *op, const struct shm_handle *map, shm_word *root)
+{
+    struct shm_object *shared = map->shared;
+    bool ready = root == &shared->in.map.ready;
+    while (shm_load(root)) {
+        struct shm_trie_path path;
+        struct shm_tuple tuple;
+        enum shm_status status = shm_trie_first(op, map, root, &path);
+        if (status == SHM_OK)
+            status = shm_tuple_load(op, map, path.tuple, &tuple);
+        if (status != SHM_OK)
+            return status;
+        shm_trie_remove(op, &path);
+        shm_tuple_dispose(op, &tuple);
+        shm_side_count(op, map, &shared->out, ready, shm_tuple_bytes(&tuple, tuple.present));
+        shm_object_add(op, map, &shared->in.map.incomplete_count, ready ? 0 : (uint64_t)-1);
+        shm_txn_end(op, SHM_OK);
+    }
+    return SHM_OK;
+}
+
+enum shm_status shm_map_clear(struct shm_op *op, const struct shm_handle *map)
+{
+    struct shm_side *in = &map->shared->in;
+    enum shm_status status = shm_update_begin(op, map, in);
+    if (status != SHM_OK)
+        return status;
+    status = drop_all(op, map, &in->map.ready);
+    if (status == SHM_OK)
+        status = drop_all(op, map, &in->map.incomplete);
+    status = shm_update_end(op, in, status);
+    shm_notify_room(map);
+    return status;
+}

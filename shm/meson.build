@@ -1,0 +1,50 @@
+# Only DPDK's include paths are taken: its other flags would set our CPU baseline, and the rings
+# need none of its libraries.
+dpdk = dependency('libdpdk', method: 'pkg-config')
+dpdk_args = []
+foreach flag : run_command(
+  find_program('pkg-config'),
+  '--cflags-only-I',
+  'libdpdk',
+  check: true,
+).stdout().split()
+  dpdk_args += '-isystem' + flag.substring(2)
+endforeach
+dpdk_ring_dep = declare_dependency(
+  compile_args: dpdk_args + ['-include', 'rte_config.h', '-fno-strict-aliasing'],
+)
+
+shm_sources = files(
+  'alloc.c',
+  'check.c',
+  'definition.c',
+  'feed.c',
+  'heap.c',
+  'holders.c',
+  'map.c',
+  'message.c',
+  'mutex.c',
+  'object.c',
+  'queue.c',
+  'recovery.c',
+  'ring.c',
+  'space.c',
+  'sync.c',
+  'text.c',
+  'trie.c',
+  'tuple.c',
+  'txn.c',
+  'waits.c',
+)
+
+# The layers below the library take the enums and tstage_spec from its header, and call nothing.
+shm_includes = include_directories('include', '../libclient/include')
+shm_lib = static_library(
+  'shm',
+  shm_sources,
+  include_directories: shm_includes,
+  dependencies: dpdk_ring_dep,
+  gnu_symbol_visibility: 'hidden',
+  pic: true,
+)
+shm_dep = declare_dependency(link_with: shm_lib, include_directories: shm_includes)

@@ -1,0 +1,32 @@
+#include <shm/message.h>
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+const char *shm_request_problem(const struct shm_request *request, size_t length)
+{
+    if (length != sizeof(*request))
+        return "it has the wrong length";
+    if (request->type < SHM_ASK_STATUS || request->type > SHM_TELL_GOODBYE)
+        return "its type is unknown";
+    if (!memchr(request->name, 0, sizeof(request->name)))
+        return "its name does not end";
+    if (!request->name[0])
+        return NULL;
+    bool names_container = request->type <= SHM_ASK_ATTACH;
+    return shm_name_problem(request->name,
+                            names_container ? SHM_MAX_CONTAINER_NAME : TSTAGE_MAX_NAME);
+}
+
+struct shm_text shm_user_socket(void)
+{
+    struct shm_text path = {""};
+    const char *runtime = secure_getenv("XDG_RUNTIME_DIR");
+    /* su and sudo can leave another user's folder in the environment. */
+    if (runtime && runtime[0] == '/' && access(runtime, W_OK | X_OK) == 0)
+        shm_text_add(&path, "%s/tstage/tstage.sock", runtime);
+    else
+        shm_text_add(&path, "/tmp/tstage-%u/tstage.sock", geteuid());
+    return path;
+}

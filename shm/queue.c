@@ -1,0 +1,234 @@
+/* A queue is a chain of rings. Producers lock `in` and consumers lock `out`, so that one of each
+ * never meet. The ring's tail is the trigger (txn.h) of every put and get.
+ *
+ * A producer that finds its ring full begins another, and counts it in `rings_published`. It never
+ * touches the old one again, and the consumer that drains that one frees it. */
+#include "ring.h"
+
+#include <shm/tables.h>
+
+#define FIRST_RING_SLOTS 256
+#define LARGEST_RING_SLOTS 8192
+
+/* A start that a death left unfinished has moved the head, and that is all it has done. */
+static void forget_unfinished_start(struct rte_ring_headtail *side)
+{
+    if (side->head != side->tail)
+        side->head = side->tail;
+}
+
+/* A transaction of its own. The trigger is in the queue and not in the old ring, which a consumer
+ * may have freed by the time the broker looks at it. */
+static enum shm_status begin_ring(struct shm_op *op, const struct shm_handle *queue,
+                                  struct shm_ring *ring)
+{
+    struct shm_object *shared = queue->shared;
+    struct shm_ring full = *ring;
+    uint64_t slots =
+        full.block ? shm_min(UINT64_C(2) * full.slots, LARGEST_RING_SLOTS) : FIRST_RING_SLOTS;
+    enum shm_status status = shm_ring_create(op, queue, (uint32_t)slots, ring);
+    if (status != SHM_OK)
+        return status;
+
+    shm_ref ref = shm_block_ref(ring->block);
+    if (full.block)
+        shm_txn_set(op, &full.block->self, &full.block->link, ref);
+    else
+        shm_object_set(op, queue, &shared->out.queue.ring, ref);
+    shm_object_set(op, queue, &shared->in.queue.ring, ref);
+    shm_txn_trigger(op, &queue->block->self, &shared->rings_published);
+    /* [ring-published] release: pairs with rings_ahead(). */
+    atomic_fetch_add_explicit(&shared->rings_published, 1, memory_order_release);
+    SHM_CRASH_POINT("queue.ring-published");
+    return shm_txn_end(op, SHM_OK);
+}
+
+static enum shm_status put(struct shm_op *op, const struct shm_handle *queue,
+                           const struct shm_tuple *tuple)
+{
+    struct shm_object *shared = queue->shared;
+    uint64_t bytes = shm_tuple_bytes(tuple, tuple->present);
+    if (shm_load(&shared->finished))
+        return SHM_FINISHED;
+    if (!shm_has_room(queue, 1, bytes)) {
+        enum shm_status wait = shm_wait_for(op, &shared->writable.event, SHM_WAIT_ROOM);
+        if (!shm_has_room(queue, 1, bytes))
+            return wait;
+    }
+
+    struct shm_ring ring = {0};
+    shm_ref ring_ref = shm_load(&shared->in.queue.ring);
+    enum shm_status status =
+        ring_ref ? shm_ring_at(op, ring_ref, &ring) : begin_ring(op, queue, &ring);
+    if (status != SHM_OK)
+        return status;
+    forget_unfinished_start(&ring.rte->prod);
+    while (!rte_ring_enqueue_bulk_elem_start(ring.rte, 1, NULL)) {
+        status = begin_ring(op, queue, &ring);
+        if (status != SHM_OK)
+            return status;
+    }
+
+    shm_ref head = shm_block_ref(shm_tuple_head(tuple));
+    shm_tuple_stage(op, queue, tuple, 0);
+    shm_side_count(op, queue, &shared->in, 1, bytes);
+    shm_txn_trigger(op, &ring.block->self, &ring.rte->prod.tail);
+    rte_ring_enqueue_elem_finish(ring.rte, &head, sizeof(head), 1);
+    SHM_CRASH_POINT("queue.enqueued");
+    return SHM_OK;
+}
+
+enum shm_status shm_queue_put(struct shm_op *op, const struct shm_handle *queue,
+                              const struct shm_tuple *tuple)
+{
+    struct shm_object *shared = queue->shared;
+    enum shm_status status = shm_update_begin(op, queue, &shared->in);
+    if (status == SHM_OK)
+        status = shm_update_end(op, &shared->in, put(op, queue, tuple));
+    if (status == SHM_OK)
+        shm_event_notify(&shared->readable.event);
+    return status;
+}
+
+/* How many published rings the consumers have not left yet. */
+static uint32_t rings_ahead(const struct shm_object *shared)
+{
+    /* [ring-published] acquire: shows the new ring, and the last put into the one before. */
+    uint32_t published = atomic_load_explicit(&shared->rings_published, memory_order_acquire);
+    return published - (uint32_t)shm_load(&shared->out.queue.rings_left);
+}
+
+/* Finds the ring that holds a position, and makes the position relative to it. Frees drained rings
+ * on the way. SHM_END means only that the position does not exist now. */
+static enum shm_status locate(struct shm_op *op, const struct shm_handle *queue, uint64_t *position,
+                              struct shm_ring *ring)
+{
+    struct shm_side *out = &queue->shared->out;
+    uint32_t ahead = rings_ahead(queue->shared);
+    for (shm_ref ref = ahead ? shm_load(&out->queue.ring) : 0; ahead > 0; ahead--) {
+        enum shm_status status = shm_ring_at(op, ref, ring);
+        if (status != SHM_OK)
+            return status;
+        uint32_t count = shm_ring_count(ring);
+        if (*position < count)
+            return SHM_OK;
+        *position -= count;
+        if (ahead == 1)
+            break;
+        ref = shm_load(&ring->block->link);
+        if (count == 0) {
+            shm_object_set(op, queue, &out->queue.ring, ref);
+            shm_object_add(op, queue, &out->queue.rings_left, 1);
+            shm_txn_dispose(op, ring->block);
+            shm_txn_end(op, SHM_OK);
+        }
+    }
+    return SHM_END;
+}
+
+/* As locate(), but says whether the position may yet come to exist. */
+static enum shm_status await(struct shm_op *op, const struct shm_handle *queue, uint64_t *position,
+                             struct shm_ring *ring)
+{
+    uint64_t wanted = *position;
+    enum shm_status status = locate(op, queue, position, ring);
+    if (status != SHM_END)
+        return status;
+    enum shm_status wait = shm_wait_for(op, &queue->shared->readable.event, SHM_WAIT_TUPLE);
+    /* [finished] acquire: pairs with shm_object_finish(), so the look below misses no put. */
+    bool finished = shm_load_acquire(&queue->shared->finished);
+    *position = wanted;
+    status = locate(op, queue, position, ring);
+    return status == SHM_END && !finished ? wait : status;
+}
+
+/* Removes the oldest tuple, after the steps that give it a new owner. The counters tell producers
+ * that there is room, so they move only once that cannot be undone. */
+static void dequeue(struct shm_op *op, const struct shm_handle *queue, const struct shm_ring *ring,
+                    const struct shm_tuple *tuple)
+{
+    struct shm_side *out = &queue->shared->out;
+    uint64_t tuples = shm_load(&out->tuples) + 1;
+    uint64_t bytes = shm_load(&out->bytes) + shm_tuple_bytes(tuple, tuple->present);
+    shm_ref head;
+    forget_unfinished_start(&ring->rte->cons);
+    rte_ring_dequeue_bulk_elem_start(ring->rte, &head, sizeof(head), 1, NULL);
+    shm_txn_defer(op, &queue->block->self, &out->tuples, tuples);
+    shm_txn_defer(op, &queue->block->self, &out->bytes, bytes);
+    shm_txn_trigger(op, &ring->block->self, &ring->rte->cons.tail);
+    rte_ring_dequeue_elem_finish(ring->rte, 1);
+    SHM_CRASH_POINT("queue.dequeued");
+    shm_store_release(&out->tuples, tuples);
+    SHM_CRASH_POINT("queue.half-counted");
+    shm_store_release(&out->bytes, bytes);
+}
+
+static enum shm_status read_queue(struct shm_op *op, const struct shm_handle *queue,
+                                  uint64_t position, bool take, struct shm_read *read)
+{
+    struct shm_side *out = &queue->shared->out;
+    enum shm_status status = shm_update_begin(op, queue, out);
+    if (status != SHM_OK)
+        return status;
+    struct shm_ring ring;
+    status = await(op, queue, &position, &ring);
+    if (status == SHM_OK)
+        status = shm_read_prepare(op, queue, shm_ring_peek(&ring, (uint32_t)position), read);
+    if (status == SHM_OK && take) {
+        shm_read_take(op, read);
+        dequeue(op, queue, &ring, &read->tuple);
+    } else if (status == SHM_OK) {
+        status = shm_read_share(op, read);
+    }
+    return shm_update_end(op, out, status);
+}
+
+enum shm_status shm_queue_get(struct shm_op *op, const struct shm_handle *queue,
+                              struct shm_read *read)
+{
+    enum shm_status status = read_queue(op, queue, 0, true, read);
+    if (status == SHM_OK)
+        shm_notify_room(queue);
+    return status;
+}
+
+enum shm_status shm_queue_peek(struct shm_op *op, const struct shm_handle *queue, uint64_t position,
+                               struct shm_read *read)
+{
+    return read_queue(op, queue, position, false, read);
+}
+
+static enum shm_status drop_all(struct shm_op *op, const struct shm_handle *queue)
+{
+    for (;;) {
+        struct shm_ring ring;
+        struct shm_tuple tuple;
+        uint64_t position = 0;
+        enum shm_status status = locate(op, queue, &position, &ring);
+        if (status == SHM_OK)
+            status = shm_tuple_load(op, queue, shm_ring_peek(&ring, 0), &tuple);
+        if (status != SHM_OK)
+            return status == SHM_END ? SHM_OK : status;
+        shm_tuple_dispose(op, &tuple);
+        dequeue(op, queue, &ring, &tuple);
+        shm_txn_end(op, SHM_OK);
+    }
+}
+
+enum shm_status shm_queue_clear(struct shm_op *op, const struct shm_handle *queue)
+{
+    struct shm_object *shared = queue->shared;
+    enum shm_status status = shm_update_begin(op, queue, &shared->out);
+    if (status != SHM_OK)
+        return status;
+    /* Producers are kept out, or the clear would drop what is put after it began. */
+    if (shm_lock_try(&shared->in.lock, op->space->client)) {
+        status = drop_all(op, queue);
+        shm_unlock(&shared->in.lock);
+    } else {
+        status = shm_busy(op, &shared->in.lock);
+    }
+    status = shm_update_end(op, &shared->out, status);
+    shm_notify_room(queue);
+    return status;
+}

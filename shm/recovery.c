@@ -1,0 +1,100 @@
+#include <shm/heap.h>
+#include <shm/holders.h>
+#include <shm/mutex.h>
+#include <shm/recovery.h>
+#include <shm/tables.h>
+#include <shm/waits.h>
+
+static void free_if_held(struct shm_lock *lock, uint32_t client)
+{
+    if (shm_lock_holder(lock) == client)
+        shm_unlock(lock);
+}
+
+enum shm_status shm_recover_updates(struct shm_op *op, uint32_t client)
+{
+    struct shm_root *root = op->space->root;
+    for (uint32_t i = 0; i < SHM_LANES; i++) {
+        struct shm_lane *lane = &root->lanes[i];
+        if (shm_lock_holder(&lane->lock) != client)
+            continue;
+        if (!shm_journal_settle(op->space, lane))
+            return shm_damaged(op);
+        SHM_CRASH_POINT("recovery.settled");
+        shm_unlock(&lane->lock);
+    }
+    for (uint32_t i = 0; i < SHM_REGIONS; i++)
+        free_if_held(&root->regions[i].lock, client);
+    shm_waits_forget(root, client);
+    return SHM_OK;
+}
+
+void shm_recover_object(const struct shm_handle *object, uint32_t client)
+{
+    free_if_held(&object->shared->in.lock, client);
+    free_if_held(&object->shared->out.lock, client);
+    if (object->definition.kind == TSTAGE_MUTEX)
+        shm_mutex_forget(object, client);
+    SHM_CRASH_POINT("recovery.unlocked");
+    shm_object_wake_all(object);
+}
+
+/* Taking the lock, rather than seeing it free, makes its next holder see `destroyed`. */
+static bool passes_through(struct shm_lock *lock, uint32_t client)
+{
+    if (!shm_lock_try(lock, client))
+        return false;
+    shm_unlock(lock);
+    return true;
+}
+
+bool shm_object_is_quiet(const struct shm_handle *object, uint32_t client)
+{
+    return passes_through(&object->shared->in.lock, client) &&
+           passes_through(&object->shared->out.lock, client);
+}
+
+/* An extension is reached through its block, which the region's lock keeps it attached to. Found by
+ * the walk, it might have been recycled as somebody's payload before its cells were cleared. */
+static void collect_cells(struct shm_op *op, struct shm_block *block,
+                          const struct shm_slot_set *dead)
+{
+    struct shm_cells run = shm_cells_first(block);
+    do {
+        for (uint32_t i = 0; i < run.count; i++) {
+            uint16_t cell = atomic_load_explicit(&run.cells[i], memory_order_relaxed);
+            if (cell && shm_set_has(dead, shm_client_slot(cell)))
+                shm_cell_release(&run.cells[i]);
+        }
+    } while (shm_cells_next(op, &run));
+}
+
+static void collect_block(struct shm_op *op, struct shm_block *block, void *context)
+{
+    const struct shm_collector *collector = context;
+    uint64_t owner = shm_load(&block->owner);
+    uint64_t tag = owner & SHM_OWNER_TAG;
+    if (tag == SHM_OWNER_HEAP || tag == SHM_OWNER_BLOCK)
+        return;
+    collect_cells(op, block, collector->dead);
+
+    bool gone = tag ? collector->is_gone(collector->context, owner)
+                    : owner && shm_set_has(collector->dead, shm_client_slot(owner));
+    if (gone && shm_swap_if(&block->owner, owner, 0)) {
+        SHM_CRASH_POINT("recovery.collected");
+        if (!tag && owner & SHM_OWNER_TAKEN)
+            shm_fetch_add(&op->space->root->tuples_lost, 1);
+    }
+}
+
+enum shm_status shm_collect(struct shm_op *op, uint32_t number,
+                            const struct shm_collector *collector)
+{
+    struct shm_lock *lock = &op->space->root->regions[number % SHM_REGIONS].lock;
+    if (!shm_lock_try(lock, op->space->client))
+        return shm_busy(op, lock);
+    struct shm_collector context = *collector;
+    enum shm_status status = shm_heap_walk(op, number, collect_block, &context);
+    shm_unlock(lock);
+    return status;
+}

@@ -1,0 +1,68 @@
+#include <shm/op.h>
+
+#include <errno.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#define TRANSPARENT_HUGE_PAGE (UINT64_C(2) << 20)
+
+void *shm_region_mmap(int fd, uint64_t bytes)
+{
+    struct stat file;
+    if (fstat(fd, &file) < 0)
+        return NULL;
+    /* Touching a mapping past the end of its file would be SIGBUS. */
+    if ((uint64_t)file.st_size < bytes) {
+        errno = ENODATA;
+        return NULL;
+    }
+
+    /* Collapsed pages are mapped whole only at an aligned address, which the kernel does not choose
+     * by itself while shmem_enabled is "never". A hugetlb file reports its page size here. */
+    uint64_t alignment = shm_max((uint64_t)file.st_blksize, TRANSPARENT_HUGE_PAGE);
+    char *reserved = mmap(NULL, bytes + alignment, PROT_NONE,
+                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (reserved == MAP_FAILED)
+        return NULL;
+    uint64_t lead = shm_round_up((uintptr_t)reserved, alignment) - (uintptr_t)reserved;
+    char *base = reserved + lead;
+    if (mmap(base, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+        int cause = errno;
+        munmap(reserved, bytes + alignment);
+        errno = cause;
+        return NULL;
+    }
+    if (lead > 0)
+        munmap(reserved, lead);
+    munmap(base + bytes, alignment - lead);
+
+    /* Writing gigabytes into a core file would keep a crashed client's locks held meanwhile. */
+    madvise(base, bytes, MADV_DONTDUMP);
+    return base;
+}
+
+void shm_space_add(struct shm_space *space, uint32_t number, void *base, uint64_t bytes)
+{
+    struct shm_mapping *mapping = &space->mappings[number % SHM_REGIONS];
+    mapping->base = base;
+    mapping->bytes = bytes;
+    if (number == SHM_ROOT_REGION)
+        space->root = base;
+    /* [mapped] release: publishes the bounds to shm_space_find(). */
+    atomic_store_explicit(&mapping->number, number, memory_order_release);
+}
+
+void shm_space_unmap(struct shm_space *space, uint32_t index)
+{
+    struct shm_mapping *mapping = &space->mappings[index];
+    if (atomic_exchange(&mapping->number, 0) != 0)
+        munmap(mapping->base, mapping->bytes);
+}
+
+void shm_op_bad_reference(struct shm_op *op, shm_ref ref)
+{
+    /* Another thread may have mapped the region since the look-up failed, so finding it mapped now
+     * proves nothing. The caller can tell, and treats a repeat as damage. */
+    op->missing = shm_ref_region(ref);
+    op->fault = op->missing != 0 ? SHM_UNMAPPED : SHM_DAMAGED;
+}

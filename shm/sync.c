@@ -1,0 +1,77 @@
+#include <shm/sync.h>
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define LOCK_SPINS 100
+
+int64_t shm_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * SHM_SECOND + now.tv_nsec;
+}
+
+/* Everyone is woken: a single chosen sleeper could be stopped or killed before it passed the wake
+ * on. */
+void shm_futex_wake(_Atomic uint32_t *word)
+{
+    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+/* Sleeps while the word is `value`, after adding `flag` to it. */
+static bool flag_and_sleep(_Atomic uint32_t *word, uint32_t value, uint32_t flag, int64_t until)
+{
+    uint32_t found = value;
+    if (!atomic_compare_exchange_strong(word, &found, value | flag) && found != (value | flag))
+        return true;
+    SHM_CRASH_POINT("sleep.flagged");
+    struct timespec deadline = {.tv_sec = until / SHM_SECOND, .tv_nsec = until % SHM_SECOND};
+    long result = syscall(SYS_futex, word, FUTEX_WAIT_BITSET, value | flag,
+                          until == SHM_NEVER ? NULL : &deadline, NULL, FUTEX_BITSET_MATCH_ANY);
+    return result == 0 || errno != EINTR;
+}
+
+bool shm_lock_spin(struct shm_lock *lock, uint32_t client)
+{
+    for (int i = 0; i < LOCK_SPINS; i++) {
+        shm_pause();
+        uint32_t unheld = 0;
+        /* [lock] acquire: pairs with shm_unlock(). The relaxed load only spares the line. */
+        if (atomic_load_explicit(&lock->word, memory_order_relaxed) == 0 &&
+            atomic_compare_exchange_strong_explicit(&lock->word, &unheld, client,
+                                                    memory_order_acquire, memory_order_relaxed))
+            return true;
+    }
+    return false;
+}
+
+bool shm_lock_sleep(struct shm_lock *lock, int64_t until)
+{
+    uint32_t holder = shm_lock_holder(lock);
+    return holder == 0 || flag_and_sleep(&lock->word, holder, SHM_LOCK_SLEEPERS, until);
+}
+
+/* A sleeper that flagged the new count before the flag is cleared here is either woken below or
+ * finds the word changed, and flags it again. */
+void shm_event_wake(struct shm_event *event)
+{
+    atomic_fetch_and(&event->word, ~SHM_EVENT_SLEEPERS);
+    SHM_CRASH_POINT("event.unflagged");
+    shm_futex_wake(&event->word);
+}
+
+void shm_event_force(struct shm_event *event)
+{
+    atomic_fetch_add(&event->word, 2);
+    shm_event_wake(event);
+}
+
+bool shm_event_sleep(struct shm_event *event, uint32_t seen, int64_t until)
+{
+    return flag_and_sleep(&event->word, seen, SHM_EVENT_SLEEPERS, until);
+}

@@ -1,0 +1,161 @@
+#include <shm/alloc.h>
+#include <shm/holders.h>
+#include <shm/tuple.h>
+
+static int32_t dtype_of(uint64_t format)
+{
+    return (int32_t)(format >> 8 & 0xff);
+}
+
+static int32_t rank_of(uint64_t format)
+{
+    return (int32_t)shm_min(format >> 16, TSTAGE_MAX_RANK);
+}
+
+enum shm_status shm_tensor_alloc(struct shm_op *op, const struct tstage_spec *spec, uint64_t nbytes,
+                                 uint32_t place, struct shm_block **out)
+{
+    enum shm_status status = shm_block_alloc(op, shm_want_payload(nbytes, place), out);
+    if (status != SHM_OK)
+        return status;
+    struct shm_block *block = *out;
+    shm_store_if_new(&block->nbytes, nbytes);
+    shm_store_if_new(&block->format,
+                     SHM_BLOCK_TENSOR | (uint64_t)spec->dtype << 8 | (uint64_t)spec->rank << 16);
+    for (int32_t i = 0; i < spec->rank; i++)
+        shm_store_if_new(&block->shape[i], (uint64_t)spec->shape[i]);
+    return SHM_OK;
+}
+
+void shm_tensor_spec(const struct shm_block *tensor, struct tstage_spec *spec)
+{
+    uint64_t format = shm_load(&tensor->format);
+    spec->dtype = dtype_of(format);
+    spec->rank = rank_of(format);
+    for (int32_t i = 0; i < spec->rank; i++)
+        spec->shape[i] = (int64_t)shm_load(&tensor->shape[i]);
+}
+
+struct shm_block *shm_tensor_at(struct shm_op *op, shm_ref ref)
+{
+    struct shm_block *block = shm_block_at(op, ref);
+    if (!block)
+        return NULL;
+    struct tstage_spec spec;
+    uint64_t nbytes;
+    shm_tensor_spec(block, &spec);
+    if (shm_block_kind(block) == SHM_BLOCK_TENSOR && !shm_tensor_problem(&spec, &nbytes) &&
+        nbytes == shm_load(&block->nbytes) &&
+        shm_address(op->space, ref + SHM_PAYLOAD_OFFSET, nbytes))
+        return block;
+    shm_damaged(op);
+    return NULL;
+}
+
+uint64_t shm_tuple_bytes(const struct shm_tuple *tuple, uint64_t components)
+{
+    uint64_t bytes = 0;
+    SHM_EACH_COMPONENT (i, components)
+        bytes += shm_load(&tuple->parts[i]->nbytes);
+    return bytes;
+}
+
+enum shm_status shm_tuple_load(struct shm_op *op, const struct shm_handle *object, shm_ref head,
+                               struct shm_tuple *tuple)
+{
+    tuple->present = 0;
+    for (shm_ref ref = head; ref;) {
+        struct shm_block *part = shm_tensor_at(op, ref);
+        if (!part)
+            return op->fault;
+        /* Components that must increase also bound this loop. */
+        uint64_t index = shm_load(&part->component);
+        if (index >= object->definition.component_count || tuple->present >> index ||
+            shm_load(&part->owner) != shm_contents_owner(object))
+            return shm_damaged(op);
+        tuple->present |= UINT64_C(1) << index;
+        tuple->parts[index] = part;
+        ref = shm_load(&part->link);
+    }
+    return tuple->present ? SHM_OK : shm_damaged(op);
+}
+
+static shm_ref part_after(const struct shm_tuple *tuple, uint64_t index)
+{
+    uint64_t later = tuple->present >> index >> 1;
+    return later ? shm_block_ref(tuple->parts[index + 1 + shm_first_component(later)]) : 0;
+}
+
+void shm_tuple_stage(struct shm_op *op, const struct shm_handle *object,
+                     const struct shm_tuple *tuple, uint64_t key)
+{
+    SHM_EACH_COMPONENT (i, tuple->present) {
+        /* These mean nothing while the tensor is ours, so only its owner has to be undone. */
+        struct shm_block *part = tuple->parts[i];
+        shm_store_if_new(&part->component, i);
+        shm_store(&part->key, key);
+        shm_store(&part->link, part_after(tuple, i));
+        shm_txn_set(op, &part->self, &part->owner, shm_contents_owner(object));
+    }
+}
+
+void shm_tuple_relink(struct shm_op *op, const struct shm_tuple *tuple)
+{
+    SHM_EACH_COMPONENT (i, tuple->present) {
+        struct shm_block *part = tuple->parts[i];
+        if (shm_load(&part->link) != part_after(tuple, i))
+            shm_txn_set(op, &part->self, &part->link, part_after(tuple, i));
+    }
+}
+
+void shm_tuple_dispose(struct shm_op *op, const struct shm_tuple *tuple)
+{
+    SHM_EACH_COMPONENT (i, tuple->present)
+        shm_txn_dispose(op, tuple->parts[i]);
+}
+
+enum shm_status shm_read_prepare(struct shm_op *op, const struct shm_handle *object, shm_ref head,
+                                 struct shm_read *read)
+{
+    enum shm_status status = shm_tuple_load(op, object, head, &read->tuple);
+    if (status != SHM_OK)
+        return status;
+    uint64_t absent = read->wanted & ~read->tuple.present;
+    if (absent)
+        return shm_refuse(op, SHM_TAKEN, shm_first_component(absent));
+    SHM_EACH_COMPONENT (i, read->accepts ? read->wanted : 0) {
+        shm_tensor_spec(read->tuple.parts[i], &read->refused);
+        if (!shm_specs_agree(&read->refused, &read->accepts[i]))
+            return shm_refuse(op, SHM_MISMATCH, i);
+    }
+    return SHM_OK;
+}
+
+void shm_read_take(struct shm_op *op, struct shm_read *read)
+{
+    uint64_t owner = op->space->client | SHM_OWNER_TAKEN;
+    read->shared = 0;
+    SHM_EACH_COMPONENT (i, read->wanted) {
+        struct shm_block *part = read->tuple.parts[i];
+        shm_txn_set(op, &part->self, &part->owner, owner);
+        owner = op->space->client;
+        read->cells[i] = NULL;
+        read->shared |= (uint64_t)shm_block_has_readers(op, part) << i;
+    }
+}
+
+enum shm_status shm_read_share(struct shm_op *op, struct shm_read *read)
+{
+    SHM_EACH_COMPONENT (i, read->wanted) {
+        enum shm_status status = shm_holders_reserve(op, read->tuple.parts[i], 1);
+        if (status != SHM_OK)
+            return status;
+    }
+    SHM_EACH_COMPONENT (i, read->wanted) {
+        read->cells[i] = shm_holders_add(op, read->tuple.parts[i], 0);
+        if (!read->cells[i])
+            return op->fault;
+    }
+    read->shared = read->wanted;
+    return SHM_OK;
+}

@@ -1,0 +1,78 @@
+#include <shm/alloc.h>
+#include <shm/txn.h>
+
+/* Coprime with SHM_LANES, and not 1, which would move a thread onto the next client's lane. */
+#define LANE_STRIDE 27
+
+/* How far contention has moved this thread from its client's lane. */
+static _Thread_local uint32_t lane_shift;
+
+enum shm_status shm_lane_enter(struct shm_op *op)
+{
+    struct shm_space *space = op->space;
+    uint32_t shift = lane_shift;
+    for (uint32_t tried = 1;; tried++, shift += LANE_STRIDE) {
+        struct shm_lane *lane = &space->root->lanes[(space->client + shift) % SHM_LANES];
+        if (shm_lock_try(&lane->lock, space->client)) {
+            if (tried > 1)
+                lane_shift = shift;
+            op->lane = lane;
+            SHM_CRASH_POINT("lane.entered");
+            return SHM_OK;
+        }
+        if (tried == SHM_LANES)
+            return shm_busy(op, &lane->lock);
+    }
+}
+
+static void *step_field(const struct shm_space *space, uint64_t location, uint64_t width)
+{
+    shm_ref ref = location & ~(uint64_t)SHM_STEP_KIND_MASK;
+    return ref % width == 0 ? shm_address(space, ref, width) : NULL;
+}
+
+bool shm_journal_settle(struct shm_space *space, struct shm_lane *lane)
+{
+    uint64_t count = shm_load_acquire(&lane->step_count);
+    if (count > SHM_JOURNAL_STEPS)
+        return false;
+
+    /* A trigger is the last step, and only the holder of the update's lock can change it. */
+    enum shm_step_kind to_apply = SHM_STEP_UNDO;
+    uint64_t last = count > 0 ? shm_load(&lane->steps[count - 1].location) : 0;
+    if ((last & SHM_STEP_KIND_MASK) == SHM_STEP_TRIGGER) {
+        _Atomic uint32_t *trigger = step_field(space, last, sizeof(*trigger));
+        if (!trigger)
+            return false;
+        if (atomic_load(trigger) != shm_load(&lane->steps[count - 1].value))
+            to_apply = SHM_STEP_DEFERRED;
+    }
+
+    while (count-- > 0) {
+        uint64_t location = shm_load(&lane->steps[count].location);
+        if ((location & SHM_STEP_KIND_MASK) != to_apply)
+            continue;
+        shm_word *word = step_field(space, location, sizeof(*word));
+        if (!word)
+            return false;
+        shm_store_release(word, shm_load(&lane->steps[count].value));
+        SHM_CRASH_POINT("journal.settling");
+    }
+    shm_store_release(&lane->step_count, 0);
+    return true;
+}
+
+enum shm_status shm_txn_end(struct shm_op *op, enum shm_status status)
+{
+    if (op->step_count > 0) {
+        if (status != SHM_OK && !shm_journal_settle(op->space, op->lane))
+            status = shm_damaged(op);
+        shm_txn_commit(op);
+    }
+    while (op->loose_count > 0) {
+        struct shm_block *block = op->loose[--op->loose_count];
+        if (shm_load(&block->owner) == op->space->client)
+            shm_block_release(block);
+    }
+    return status;
+}

@@ -1,0 +1,79 @@
+#include <shm/waits.h>
+
+static uint32_t wait_limit(const struct shm_root *root)
+{
+    return (uint32_t)shm_min(atomic_load(&root->wait_limit.bits), SHM_WAITS);
+}
+
+struct shm_wait *shm_wait_begin(struct shm_space *space, enum shm_wait_reason reason,
+                                uint64_t object, uint64_t key, int64_t now)
+{
+    struct shm_root *root = space->root;
+    /* Starting at our own slot spares a search, and keeps the list as short as the clients are few.
+     */
+    for (uint32_t tried = 0; tried < SHM_WAITS; tried++) {
+        uint32_t index = (shm_client_slot(space->client) + tried) % SHM_WAITS;
+        struct shm_wait *wait = &root->waits[index];
+        if (shm_load(&wait->client) || !shm_swap_if(&wait->client, 0, space->client))
+            continue;
+        for (uint64_t limit; (limit = shm_load(&root->wait_limit)) <= index;)
+            shm_swap_if(&root->wait_limit, limit, index + 1);
+        SHM_CRASH_POINT("wait.claimed");
+        shm_store_release(&wait->object, object);
+        shm_store_release(&wait->key, key);
+        shm_store_release(&wait->since, (uint64_t)now);
+        shm_store_release(&wait->passed_over, 0);
+        /* [wait] sequentially consistent: of a waiter that announces itself and then looks, and
+         * another that acts and then reads this list, at least one sees the other. */
+        atomic_store(&wait->reason.bits, reason);
+        SHM_CRASH_POINT("wait.published");
+        return wait;
+    }
+    return NULL;
+}
+
+void shm_wait_end(struct shm_wait *wait)
+{
+    shm_store_release(&wait->reason, 0);
+    shm_store_release(&wait->client, 0);
+}
+
+bool shm_waits_next(struct shm_root *root, uint32_t *cursor, struct shm_waiter *waiter)
+{
+    while (*cursor < wait_limit(root)) {
+        struct shm_wait *wait = &root->waits[(*cursor)++];
+        /* [wait] pairs with shm_wait_begin(). */
+        uint64_t reason = atomic_load(&wait->reason.bits);
+        if (reason < SHM_WAIT_ROOM || reason > SHM_WAIT_MEMORY)
+            continue;
+        waiter->wait = wait;
+        waiter->reason = (enum shm_wait_reason)reason;
+        waiter->since = (int64_t)(shm_load_acquire(&wait->since) & INT64_MAX);
+        waiter->client = (uint32_t)shm_load_acquire(&wait->client);
+        waiter->object = shm_load_acquire(&wait->object);
+        waiter->key = shm_load_acquire(&wait->key);
+        /* An entry that changed hands during the copy belongs to a wait that began after our look
+         * did, and whose owner therefore looks again after us. */
+        if (shm_load_acquire(&wait->reason) == reason &&
+            (int64_t)shm_load(&wait->since) == waiter->since)
+            return true;
+    }
+    return false;
+}
+
+bool shm_key_is_awaited(struct shm_root *root, uint64_t object, int64_t key)
+{
+    struct shm_waiter waiter;
+    for (uint32_t cursor = 0; shm_waits_next(root, &cursor, &waiter);)
+        if (waiter.reason == SHM_WAIT_KEY && waiter.object == object && waiter.key == (uint64_t)key)
+            return true;
+    return false;
+}
+
+void shm_waits_forget(struct shm_root *root, uint32_t client)
+{
+    /* All of them: the client may have died before it raised the limit. */
+    for (uint32_t i = 0; i < SHM_WAITS; i++)
+        if (shm_load(&root->waits[i].client) == client)
+            shm_wait_end(&root->waits[i]);
+}
