@@ -1,0 +1,366 @@
+/* When a container grows, by how much, and on which pages. One region is filled at a time, a step
+ * in each turn of the loop, so that a request for gigabytes delays no recovery. */
+#include "broker.h"
+
+#include <shm/heap.h>
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define GRANULE (2 * MIB)
+#define LARGEST_STEP (1024 * MIB)
+#define SMALLEST_LARGE_STEP (8 * MIB)
+
+/* In the order in which they are tried. A roomy region spares later requests; a tight one is
+ * what this request needs. */
+enum attempt {
+    HUGETLB_ROOMY,
+    HUGETLB_TIGHT,
+    SHARED_ROOMY,
+    SHARED_TIGHT,
+    EXHAUSTED
+};
+
+struct job {
+    struct container *container;
+    struct connection *connection; /* NULL for a root; the job ends with it */
+    uint32_t serial;
+    uint64_t regions_seen;
+    uint64_t units; /* 0 for a root */
+    uint32_t place;
+    uint32_t pool;
+    enum attempt attempt;
+    bool squeezed;
+    struct shm_text obstacle; /* why the latest attempt failed */
+    struct region *region;
+    TAILQ_ENTRY(job) link;
+};
+
+static TAILQ_HEAD(, job) jobs = TAILQ_HEAD_INITIALIZER(jobs);
+
+static uint64_t room_under(uint64_t limit, uint64_t used)
+{
+    return limit > used ? limit - used : 0;
+}
+
+static uint64_t quota_room(const struct container *container)
+{
+    return container->terms.quota ? room_under(container->terms.quota, container->bytes_mapped)
+                                  : UINT64_MAX;
+}
+
+static uint64_t room_for(const struct container *container)
+{
+    return shm_min(quota_room(container),
+                   room_under(broker.options.max_memory, broker.bytes_mapped));
+}
+
+static uint64_t tight_bytes(const struct job *job, uint64_t granule)
+{
+    return shm_round_up(job->units ? shm_region_bytes_for(job->units) : sizeof(struct shm_root),
+                        granule);
+}
+
+/* A quarter of what the pool has already, in whole blocks of the size that is wanted now. */
+static uint64_t roomy_bytes(const struct job *job, uint64_t granule)
+{
+    uint64_t pool_bytes = 0;
+    const struct region *region;
+    TAILQ_FOREACH (region, &job->container->regions, link)
+        if (region->pools & job->pool && region->place == job->place)
+            pool_bytes += region->bytes;
+    uint64_t step = shm_max(pool_bytes / 4, job->pool == SHM_POOL_LARGE ? SMALLEST_LARGE_STEP : 0);
+    step = shm_min(shm_min(step, LARGEST_STEP), room_for(job->container) / 2);
+    uint64_t blocks = job->units ? step / (job->units * SHM_UNIT) : 0;
+    return blocks > 1 ? shm_round_up(shm_region_bytes_for(blocks * job->units), granule)
+                      : tight_bytes(job, granule);
+}
+
+static uint32_t unused_number(const struct container *container)
+{
+    for (uint32_t index = SHM_ROOT_REGION; index < SHM_REGIONS; index++) {
+        uint32_t last = container->last_number[index];
+        uint32_t number = last ? last + SHM_REGIONS : index;
+        if (!atomic_load(&container->space.mappings[index].number) &&
+            number <= SHM_MAX_REGION_NUMBER)
+            return number;
+    }
+    return 0;
+}
+
+static bool may_use(bool hugetlb)
+{
+    if (broker.options.store)
+        return hugetlb == store_is_hugetlb();
+    return broker.options.pages != (hugetlb ? PAGES_NORMAL : PAGES_HUGE);
+}
+
+static struct shm_text *new_obstacle(struct job *job)
+{
+    job->obstacle.text[0] = '\0';
+    return &job->obstacle;
+}
+
+static bool within_limits(struct job *job, uint64_t bytes)
+{
+    const struct container *container = job->container;
+    if (bytes > quota_room(container))
+        shm_text_add(new_obstacle(job),
+                     "its quota is %s, of which %s is mapped; release tensors, or create it with a "
+                     "larger quota",
+                     shm_bytes_text(container->terms.quota).text,
+                     shm_bytes_text(container->bytes_mapped).text);
+    else if (bytes > room_for(container))
+        shm_text_add(new_obstacle(job),
+                     "the broker's --max-memory is %s (%" PRIu64
+                     " bytes), of which %s is mapped; release tensors, or raise it",
+                     shm_bytes_text(broker.options.max_memory).text, broker.options.max_memory,
+                     shm_bytes_text(broker.bytes_mapped).text);
+    else if (!unused_number(container))
+        shm_text_add(new_obstacle(job),
+                     "it has %d regions, which is the most it can; release tensors",
+                     SHM_REGIONS - 1);
+    else
+        return true;
+    return false;
+}
+
+/* Past a cgroup's limit, populating does not fail: it gets somebody killed. */
+static bool within_headroom(struct job *job, uint64_t bytes)
+{
+    const char *limited_by;
+    uint64_t headroom = host_headroom(node_of_place(job->place), &limited_by);
+    if (bytes > headroom)
+        shm_text_add(new_obstacle(job), "%s has only %s to spare; free some memory there",
+                     limited_by, shm_bytes_text(headroom).text);
+    return bytes <= headroom;
+}
+
+static void explain_failure(struct job *job, bool hugetlb, uint64_t bytes, int cause)
+{
+    struct shm_text *obstacle = new_obstacle(job);
+    uint64_t page = broker.options.huge_page_size;
+    int node = node_of_place(job->place);
+    uint64_t free_pages = host_free_huge_pages(page, node);
+    bool no_pages = cause == ENOMEM || cause == EFAULT || cause == ENOSPC || cause == EXDEV;
+    if (hugetlb && no_pages && free_pages < bytes / page)
+        shm_text_add(obstacle,
+                     "it needs %" PRIu64 " hugetlb pages of %s and %" PRIu64
+                     " are free; reserve more with `%s`",
+                     bytes / page, shm_bytes_text(page).text, free_pages,
+                     host_reserve_command(page, node, bytes / page - free_pages).text);
+    else if (cause == EXDEV)
+        shm_text_add(obstacle,
+                     "its pages did not land on node %d; if seccomp denies mbind, give the broker "
+                     "CAP_SYS_NICE",
+                     node);
+    else if (hugetlb && no_pages)
+        shm_text_add(obstacle,
+                     "%" PRIu64 " hugetlb pages are free but the broker may not have them; raise "
+                                "the hugetlb limit of its cgroup or mount",
+                     free_pages);
+    else if (no_pages && broker.options.store)
+        shm_text_add(obstacle, "the --hugetlbfs folder is full; mount it with a larger size");
+    else
+        shm_text_add(obstacle, "the kernel refused a region of %s: %s", shm_bytes_text(bytes).text,
+                     strerror(cause));
+}
+
+/* Each kind of disappointment is said once. */
+static void notice_pages(const struct job *job)
+{
+    static bool said_normal, said_fallback;
+    const struct region *region = job->region;
+    if (broker.options.pages != PAGES_AUTO || region->kind == PAGE_HUGETLB)
+        return;
+    if (region->kind == PAGE_NORMAL && !said_normal) {
+        said_normal = true;
+        note(
+            "using %s pages, since no huge ones are on offer; `tstage doctor` says how to get them",
+            shm_bytes_text(region->page_size).text);
+    } else if (!said_fallback && job->obstacle.text[0] &&
+               host_free_huge_pages(broker.options.huge_page_size, DEVICE_NO_NODE) > 0) {
+        said_fallback = true;
+        note("not using hugetlb pages for a region: %s", job->obstacle.text);
+    }
+}
+
+static void try_to_begin(struct job *job)
+{
+    bool hugetlb = job->attempt <= HUGETLB_TIGHT;
+    bool roomy = job->attempt == HUGETLB_ROOMY || job->attempt == SHARED_ROOMY;
+    uint64_t granule = hugetlb ? broker.options.huge_page_size : GRANULE;
+    struct region_plan plan = {
+        .number = unused_number(job->container),
+        .place = job->place,
+        .pools = granule > GRANULE ? SHM_POOL_ANY : job->pool,
+        .hugetlb = hugetlb,
+        .bytes = roomy ? roomy_bytes(job, granule) : tight_bytes(job, granule),
+    };
+    if (!may_use(hugetlb) || (roomy && plan.bytes == tight_bytes(job, granule)) ||
+        !within_limits(job, plan.bytes) || !(hugetlb || within_headroom(job, plan.bytes)))
+        return;
+    int cause = region_begin(job->container, &plan, &job->region);
+    if (cause)
+        explain_failure(job, hugetlb, plan.bytes, cause);
+}
+
+/* Takes back what is only cached: from this container, and from all unless its quota is the limit.
+ */
+static void squeeze(const struct job *job)
+{
+    uint64_t bytes = tight_bytes(job, GRANULE);
+    if (bytes > broker.options.max_memory)
+        return;
+    if (job->units)
+        upkeep_squeeze(job->container);
+    if (bytes > quota_room(job->container))
+        return;
+    EACH_SAFELY (struct container, other, &broker.containers) {
+        if (other == job->container || other->refusal)
+            continue;
+        if (container_is_unused(other) && !other->terms.kept)
+            container_free(other, true);
+        else
+            upkeep_squeeze(other);
+    }
+}
+
+static int refuse_job(const struct job *job, struct answer *answer)
+{
+    struct container *container = job->container;
+    if (!job->units)
+        return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
+                      "there is no memory for container '%s': %s", container->terms.name,
+                      job->obstacle.text);
+    uint64_t quota = container->terms.quota ? container->terms.quota : UINT64_MAX;
+    answer->reply.hopeless =
+        tight_bytes(job, GRANULE) + region_find(container, SHM_ROOT_REGION)->bytes >
+        shm_min(quota, broker.options.max_memory);
+    const struct usage *usage = usage_measure(container);
+    return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
+                  "container '%s' cannot grow by %s: %s. It has %s in use%s", container->terms.name,
+                  shm_bytes_text(tight_bytes(job, GRANULE)).text, job->obstacle.text,
+                  shm_bytes_text(usage->total).text, usage_top_holders(container, usage).text);
+}
+
+static void abandon_region(struct job *job)
+{
+    if (job->region)
+        region_free(job->container, job->region, true);
+    job->region = NULL;
+}
+
+/* True when the job is over, with its outcome in `answer`. */
+static bool advance(struct job *job, struct answer *answer)
+{
+    while (!job->region) {
+        if (job->attempt == EXHAUSTED) {
+            if (job->squeezed)
+                return refuse_job(job, answer) != TSTAGE_OK;
+            squeeze(job);
+            job->squeezed = true;
+            job->attempt = HUGETLB_ROOMY;
+        }
+        try_to_begin(job);
+        job->attempt++;
+    }
+
+    struct region *region = job->region;
+    bool hugetlb = region->kind == PAGE_HUGETLB;
+    if (region->filled > 0 && !hugetlb && !within_headroom(job, region->bytes - region->filled)) {
+        abandon_region(job);
+        return false;
+    }
+    int cause = region_fill_some(region);
+    if (!cause && region->filled < region->bytes)
+        return false;
+    if (!cause) {
+        job->container->last_number[region->number % SHM_REGIONS] = region->number;
+        cause = region_commit(job->container, region);
+    }
+    if (cause) {
+        uint64_t bytes = region->bytes;
+        abandon_region(job);
+        explain_failure(job, hugetlb, bytes, cause);
+        return false;
+    }
+    notice_pages(job);
+    job->region = NULL;
+    return true;
+}
+
+int growth_create_root(struct container *container, struct answer *answer)
+{
+    struct job job = {.container = container,
+                      .place = container->terms.place,
+                      .pool = SHM_POOL_LASTING | SHM_POOL_SMALL};
+    while (!advance(&job, answer))
+        container->last_number[SHM_ROOT_REGION] = 0;
+    return answer->reply.status;
+}
+
+static void end_job(struct job *job)
+{
+    abandon_region(job);
+    TAILQ_REMOVE(&jobs, job, link);
+    free(job);
+}
+
+int growth_request(struct member *member, const struct shm_request *request, struct answer *answer)
+{
+    uint32_t pool = request->pool;
+    if (request->units == 0 || request->units > 2 * SHM_MAX_TENSOR_BYTES / SHM_UNIT ||
+        (pool != SHM_POOL_LASTING && pool != SHM_POOL_SMALL && pool != SHM_POOL_LARGE))
+        return refuse(answer, TSTAGE_INVALID_ARGUMENT, "the broker cannot make such a region");
+    /* A client asks one thing at a time, so it has given up on any earlier request. */
+    growth_forget_connection(member->connection);
+    struct job *job = malloc(sizeof(*job));
+    if (!job)
+        return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker is out of memory");
+    *job = (struct job){
+        .container = member->container,
+        .connection = member->connection,
+        .serial = request->serial,
+        .regions_seen = request->regions_seen,
+        .units = request->units,
+        .place = request->place,
+        .pool = pool,
+    };
+    TAILQ_INSERT_TAIL(&jobs, job, link);
+    answer->postponed = true;
+    return TSTAGE_OK;
+}
+
+/* Whether memory has turned up since the client looked, so that it should look again. */
+static bool is_overtaken(const struct job *job)
+{
+    return !job->region && job->attempt == HUGETLB_ROOMY &&
+           (shm_load(&job->container->space.root->regions_added) != job->regions_seen ||
+            upkeep_collect(job->container));
+}
+
+bool growth_step(void)
+{
+    struct job *job = TAILQ_FIRST(&jobs);
+    if (!job)
+        return false;
+    struct answer answer;
+    answer_init(&answer);
+    if (is_overtaken(job) || advance(job, &answer)) {
+        connection_reply(job->connection, job->serial, &answer);
+        end_job(job);
+    }
+    TAILQ_FOREACH (job, &jobs, link)
+        shm_fetch_add(&job->container->space.root->growth_progress, 1);
+    return true;
+}
+
+void growth_forget_connection(const struct connection *connection)
+{
+    EACH_SAFELY (struct job, job, &jobs)
+        if (job->connection == connection)
+            end_job(job);
+}

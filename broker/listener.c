@@ -1,0 +1,186 @@
+/* The socket's place in the file system. A lock file beside it, which the kernel unlocks when its
+ * broker dies, tells a live socket from a stale one without a race between two starters. */
+#include "broker.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define PRIVATE_FOLDER "/tstage-XXXXXX"
+#define PRIVATE_SOCKET "/tstage.sock"
+
+static struct {
+    struct watch socket;
+    struct sockaddr_un address;
+    char lock_path[sizeof(((struct sockaddr_un *)NULL)->sun_path) + sizeof(".lock")];
+    struct shm_text private_folder;
+    bool locked;
+    bool bound;
+    int spare_fd;
+} listener = {.socket.fd = -1, .address.sun_family = AF_UNIX};
+
+static void accept_one(struct watch *watch)
+{
+    int fd = accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (fd >= 0) {
+        connection_accept(fd);
+    } else if (errno == EMFILE || errno == ENFILE) {
+        /* Turn the caller away, or it would stay pending and keep the loop spinning. */
+        close(listener.spare_fd);
+        close(accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC));
+        listener.spare_fd = fcntl(watch->fd, F_DUPFD_CLOEXEC, 0);
+    }
+}
+
+static bool make_private_folder(struct shm_text *path)
+{
+    const char *base = getenv("TMPDIR");
+    size_t room = sizeof(listener.address.sun_path) - sizeof(PRIVATE_FOLDER PRIVATE_SOCKET);
+    if (!base || base[0] != '/' || strlen(base) > room || access(base, W_OK | X_OK) < 0)
+        base = "/tmp";
+    shm_text_add(path, "%s" PRIVATE_FOLDER, base);
+    if (!mkdtemp(path->text))
+        return give_up("cannot make a folder in %s: %s", shm_quote(base).text, strerror(errno));
+    listener.private_folder = *path;
+    if (broker.options.group != SHM_NO_ID)
+        chmod(path->text, 0711);
+    shm_text_add(path, PRIVATE_SOCKET);
+    return true;
+}
+
+static bool make_folder(bool must_be_ours)
+{
+    struct sockaddr_un copy = listener.address;
+    const char *folder = dirname(copy.sun_path);
+    struct stat info;
+    if (mkdir(folder, broker.options.group == SHM_NO_ID ? 0700 : 0755) < 0 && errno != EEXIST)
+        return give_up("cannot make the socket's folder %s: %s", shm_quote(folder).text,
+                       strerror(errno));
+    if (must_be_ours &&
+        (lstat(folder, &info) < 0 || info.st_uid != geteuid() || !S_ISDIR(info.st_mode)))
+        return give_up("%s is not this user's own folder; choose a socket with --socket",
+                       shm_quote(folder).text);
+    return true;
+}
+
+static bool choose_path(void)
+{
+    struct shm_text made = {""};
+    const char *path = broker.options.socket;
+    bool is_default = false;
+    if (!path && broker.options.private_fd >= 0) {
+        if (!make_private_folder(&made))
+            return false;
+        path = made.text;
+    }
+    if (!path)
+        path = getenv("TSTAGE_SOCKET");
+    if (!path || !path[0]) {
+        made = shm_user_socket();
+        path = made.text;
+        is_default = true;
+    }
+    if (strlen(path) >= sizeof(listener.address.sun_path))
+        return give_up("the socket's path has %zu bytes, and Linux allows %zu: %s", strlen(path),
+                       sizeof(listener.address.sun_path) - 1, shm_quote(path).text);
+    memcpy(listener.address.sun_path, path, strlen(path) + 1);
+    snprintf(listener.lock_path, sizeof(listener.lock_path), "%s.lock", listener.address.sun_path);
+    broker.options.socket = listener.address.sun_path;
+    return make_folder(is_default);
+}
+
+static bool refuse_second_broker(void)
+{
+    return give_up("another broker is already running on %s; stop it, or choose another --socket",
+                   shm_quote(broker.options.socket).text);
+}
+
+/* The descriptor stays open for as long as the process lives. */
+static bool take_lock(void)
+{
+    while (!listener.locked) {
+        int fd = open(listener.lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+        if (fd < 0)
+            return give_up("cannot create %s: %s", shm_quote(listener.lock_path).text,
+                           strerror(errno));
+        if (flock(fd, LOCK_EX | LOCK_NB) < 0) {
+            close(fd);
+            return refuse_second_broker();
+        }
+        /* A broker that was just leaving may have unlinked the file that we opened. */
+        struct stat info;
+        listener.locked = fstat(fd, &info) < 0 || info.st_nlink > 0;
+        if (!listener.locked)
+            close(fd);
+    }
+    return true;
+}
+
+static bool clear_stale_socket(void)
+{
+    const char *path = broker.options.socket;
+    struct stat info;
+    if (lstat(path, &info) < 0)
+        return true;
+    if (!S_ISSOCK(info.st_mode))
+        return give_up("%s exists and is not a socket; choose another --socket",
+                       shm_quote(path).text);
+
+    /* Its lock file may have been cleaned away, or it may be another program's. */
+    int probe = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    bool stale =
+        connect(probe, (struct sockaddr *)&listener.address, sizeof(listener.address)) < 0 &&
+        errno == ECONNREFUSED;
+    close(probe);
+    if (!stale)
+        return refuse_second_broker();
+    return unlink(path) == 0 ||
+           give_up("cannot remove the stale socket %s: %s", shm_quote(path).text, strerror(errno));
+}
+
+bool listener_open(void)
+{
+    if (!choose_path() || !take_lock() || !clear_stale_socket())
+        return false;
+    const char *path = broker.options.socket;
+    uint32_t group = broker.options.group;
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    umask(0177);
+    listener.bound =
+        fd >= 0 && bind(fd, (struct sockaddr *)&listener.address, sizeof(listener.address)) == 0;
+    if (listener.bound && group != SHM_NO_ID &&
+        (chown(path, (uid_t)-1, group) < 0 || chmod(path, 0660) < 0))
+        return give_up("cannot give %s to group %u, of which this user has to be a member: %s",
+                       shm_quote(path).text, group, strerror(errno));
+    if (!listener.bound || listen(fd, SOMAXCONN) < 0 ||
+        !watch_start(&listener.socket, fd, accept_one))
+        return give_up("cannot listen on %s: %s", shm_quote(path).text, strerror(errno));
+    listener.spare_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    return true;
+}
+
+bool listener_made_folder(void)
+{
+    return listener.private_folder.text[0];
+}
+
+void listener_close(void)
+{
+    if (listener.socket.fd >= 0)
+        close(listener.spare_fd);
+    watch_close(&listener.socket);
+    if (listener.bound)
+        unlink(listener.address.sun_path);
+    if (listener.locked)
+        unlink(listener.lock_path);
+    if (listener.private_folder.text[0])
+        rmdir(listener.private_folder.text);
+}

@@ -1,0 +1,80 @@
+#include "broker.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#define EVENTS_PER_ROUND 64
+
+struct broker broker = {
+    .options.private_fd = -1,
+    .containers = TAILQ_HEAD_INITIALIZER(broker.containers),
+};
+
+static int epoll_fd = -1;
+
+bool loop_open(void)
+{
+    epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    return epoll_fd >= 0 || give_up("cannot create an epoll instance: %s", strerror(errno));
+}
+
+/* Takes the descriptor, which may be the -1 of a failed call. */
+bool watch_start(struct watch *watch, int fd, void (*ready)(struct watch *))
+{
+    struct epoll_event event = {.events = EPOLLIN, .data.ptr = watch};
+    *watch = (struct watch){.fd = -1, .ready = ready};
+    if (fd < 0)
+        return false;
+    if (epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event) < 0) {
+        int cause = errno;
+        close(fd);
+        errno = cause;
+        return false;
+    }
+    watch->fd = fd;
+    return true;
+}
+
+void watch_only_hangup(struct watch *watch)
+{
+    struct epoll_event event = {.events = 0, .data.ptr = watch};
+    epoll_ctl(epoll_fd, EPOLL_CTL_MOD, watch->fd, &event);
+}
+
+void watch_close(struct watch *watch)
+{
+    if (watch->fd < 0)
+        return;
+    /* Closing would not be enough for a pidfd of which the client has kept a copy. */
+    epoll_ctl(epoll_fd, EPOLL_CTL_DEL, watch->fd, NULL);
+    close(watch->fd);
+    watch->fd = -1;
+}
+
+static int milliseconds_until(int64_t deadline)
+{
+    if (deadline == SHM_NEVER)
+        return -1;
+    int64_t left = (deadline - shm_now() + SHM_MS - 1) / SHM_MS;
+    return left < 0 ? 0 : (int)shm_earlier(left, INT_MAX);
+}
+
+void loop_run(void)
+{
+    while (!broker.stopping) {
+        bool growing = growth_step();
+        int timeout = milliseconds_until(upkeep_run());
+
+        /* One event to a call, because a handler may free the watch of the next. */
+        struct epoll_event event;
+        for (int served = 0; served < EVENTS_PER_ROUND && !broker.stopping; served++) {
+            if (epoll_wait(epoll_fd, &event, 1, growing || served > 0 ? 0 : timeout) != 1)
+                break;
+            struct watch *watch = event.data.ptr;
+            watch->ready(watch);
+        }
+    }
+}

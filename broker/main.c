@@ -1,0 +1,146 @@
+/* tstaged's start and end. */
+#include "broker.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+static void stop(struct watch *watch)
+{
+    (void)watch;
+    broker.stopping = true;
+}
+
+static bool watch_signals(void)
+{
+    static struct watch signals;
+    sigset_t ending;
+    sigemptyset(&ending);
+    sigaddset(&ending, SIGINT);
+    sigaddset(&ending, SIGTERM);
+    sigaddset(&ending, SIGHUP);
+    sigprocmask(SIG_BLOCK, &ending, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGTTOU, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    container_guard_against_sigbus();
+    return watch_start(&signals, signalfd(-1, &ending, SFD_CLOEXEC), stop) ||
+           give_up("cannot watch for signals: %s", strerror(errno));
+}
+
+/* A pidfd follows the process. PR_SET_PDEATHSIG would follow the thread that started us, and a pipe
+ * would be kept open by its forked children. */
+static bool watch_parent(void)
+{
+    static struct watch parent;
+    if (!watch_start(&parent, (int)syscall(SYS_pidfd_open, broker.options.parent, 0), stop))
+        return give_up("cannot watch the process that started the broker: %s", strerror(errno));
+    return getppid() == broker.options.parent || give_up("the process that started it has gone");
+}
+
+/* A broker that a job starts must not keep the job's pipes and files open. */
+static void close_inherited_fds(void)
+{
+    int kept =
+        broker.options.private_fd > STDERR_FILENO ? broker.options.private_fd : STDERR_FILENO;
+    syscall(SYS_close_range, STDERR_FILENO + 1, kept - 1, 0);
+    syscall(SYS_close_range, kept + 1, ~0U, 0);
+}
+
+static void raise_fd_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+static bool settle_memory_options(void)
+{
+    struct options *options = &broker.options;
+    if (!options->huge_page_size)
+        options->huge_page_size = 2 * MIB;
+    uint64_t hugetlb = options->pages == PAGES_NORMAL ? 0 : host_usable_hugetlb_bytes();
+    if (!options->max_memory)
+        options->max_memory = host_memory_bytes() / 2 + hugetlb;
+
+    /* Pages that the adopted regions hold are not free, but are what was asked for. */
+    if (options->pages == PAGES_HUGE && hugetlb == 0 && !options->store)
+        return give_up("--pages huge: no hugetlb page of %s is free within this cgroup's limit. "
+                       "Reserve some with `%s`, or use --pages auto",
+                       shm_bytes_text(options->huge_page_size).text,
+                       host_reserve_command(options->huge_page_size, DEVICE_NO_NODE,
+                                            1024 * MIB / options->huge_page_size)
+                           .text);
+    return true;
+}
+
+static void tell_systemd_ready(void)
+{
+    const char *path = getenv("NOTIFY_SOCKET");
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    size_t length = path ? strlen(path) : 0;
+    if (length == 0 || length > sizeof(address.sun_path))
+        return;
+    memcpy(address.sun_path, path, length);
+    if (path[0] == '@')
+        address.sun_path[0] = '\0';
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (fd < 0 || sendto(fd, "READY=1", 7, 0, (struct sockaddr *)&address,
+                         (socklen_t)(offsetof(struct sockaddr_un, sun_path) + length)) < 0)
+        note("cannot report readiness to $NOTIFY_SOCKET: %s", strerror(errno));
+    if (fd >= 0)
+        close(fd);
+}
+
+static void announce(void)
+{
+    struct options *options = &broker.options;
+    if (options->private_fd >= 0) {
+        dprintf(options->private_fd, "%c%s",
+                listener_made_folder() ? SHM_STARTED_IN_OWN_FOLDER : SHM_STARTED, options->socket);
+        close(options->private_fd);
+        options->private_fd = -1;
+    } else if (!options->exit_when_idle) {
+        note("listening on %s, with up to %s", shm_quote(options->socket).text,
+             shm_bytes_text(options->max_memory).text);
+        tell_systemd_ready();
+    }
+}
+
+int main(int argc, char **argv)
+{
+    int status = options_parse(argc, argv, &broker.options);
+    if (status >= 0)
+        return status;
+    bool is_private = broker.options.private_fd >= 0;
+    if (is_private || broker.options.exit_when_idle)
+        close_inherited_fds();
+    raise_fd_limit();
+    broker.started_at = shm_now();
+
+    bool started = loop_open() && watch_signals() && (!is_private || watch_parent()) &&
+                   listener_open() && store_open() && settle_memory_options() &&
+                   restore_containers();
+    if (started) {
+        announce();
+        loop_run();
+    }
+
+    /* Clients keep what they have mapped, and go on handing off without us. */
+    listener_close();
+    connections_close_all();
+    EACH_SAFELY (struct container, container, &broker.containers)
+        container_free(container,
+                       started && container_is_unused(container) && !container->terms.kept);
+    return started ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,214 @@
+/* Clients come and go. A departure is known from the kernel alone: the pidfd says that the process
+ * has ended, even if a forked child keeps its socket; the socket says that it has called exec. */
+#include "broker.h"
+
+#include <shm/recovery.h>
+#include <shm/tables.h>
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct member *member_new(struct container *container, uint32_t id)
+{
+    struct member *member = calloc(1, sizeof(*member));
+    if (!member)
+        return NULL;
+    member->id = id;
+    member->container = container;
+    member->process.fd = -1;
+    member->uid = container->terms.owner;
+    member->attached_at = shm_now();
+    shm_set_add(&container->taken_slots, shm_client_slot(id));
+    TAILQ_INSERT_TAIL(&container->members, member, link);
+    return member;
+}
+
+void member_free(struct member *member)
+{
+    if (member->connection)
+        connection_close(member->connection);
+    watch_close(&member->process);
+    TAILQ_REMOVE(&member->container->members, member, link);
+    free(member);
+}
+
+void member_vacate_slot(struct container *container, uint32_t slot)
+{
+    shm_store_release(&container->space.root->slots[slot].id, 0);
+    shm_set_remove(&container->taken_slots, slot);
+    shm_set_remove(&container->dead_slots, slot);
+}
+
+static void process_ended(struct watch *watch)
+{
+    struct member *member = OWNER_OF(watch, struct member, process);
+    member_depart(member, connection_said_goodbye(member->connection));
+}
+
+/* For reports only. */
+static void read_command(struct member *member)
+{
+    char path[32];
+    snprintf(path, sizeof(path), "/proc/%d/comm", member->pid);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd >= 0 ? read(fd, member->command, sizeof(member->command)) : 0;
+    if (fd >= 0)
+        close(fd);
+    member->command[length > 0 ? length - 1 : 0] = '\0';
+    if (shm_name_problem(member->command, TSTAGE_MAX_NAME))
+        memcpy(member->command, "?", 2);
+}
+
+/* The lowest, so that a new client finds the warm lane of the last to leave. */
+static uint32_t free_slot(const struct container *container)
+{
+    uint32_t slot = 1;
+    while (slot < SHM_SLOTS && shm_set_has(&container->taken_slots, slot))
+        slot++;
+    return slot;
+}
+
+static struct member *admit(struct container *container, struct answer *answer)
+{
+    if (free_slot(container) == SHM_SLOTS)
+        upkeep_collect(container);
+    uint32_t slot = free_slot(container);
+    if (slot == SHM_SLOTS) {
+        refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
+               "container '%s' has %u clients, which is the most it can; close some, or use "
+               "another container",
+               container->terms.name, SHM_SLOTS - 1);
+        return NULL;
+    }
+
+    struct shm_slot *shared = &container->space.root->slots[slot];
+    uint32_t generation =
+        (uint32_t)(shm_load(&shared->generation) % (SHM_CLIENT_MASK >> SHM_SLOT_BITS)) + 1;
+    answer->fds[1] = store_open_presence(container, slot);
+    struct member *member = answer->fds[1] >= 0 || !broker.options.store
+                                ? member_new(container, generation << SHM_SLOT_BITS | slot)
+                                : NULL;
+    if (!member) {
+        refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot admit a client: %s",
+               strerror(errno));
+        return NULL;
+    }
+    shm_store(&shared->generation, generation);
+    shm_store_release(&shared->id, member->id);
+    SHM_CRASH_POINT("member.admitted");
+    return member;
+}
+
+static struct member *readmit(struct container *container, uint32_t id, struct answer *answer)
+{
+    struct member *member;
+    TAILQ_FOREACH (member, &container->members, link) {
+        if (member->id == id && !member->connection) {
+            container->inherited_members--;
+            return member;
+        }
+    }
+    refuse(answer, TSTAGE_UNAVAILABLE, "the broker has no record of this client; connect again");
+    return NULL;
+}
+
+int member_attach(struct connection *connection, struct container *container,
+                  const struct shm_request *request, int *pidfd, struct answer *answer)
+{
+    const struct region *root = region_find(container, SHM_ROOT_REGION);
+    if (answer_add_fd(answer, root->fd) != TSTAGE_OK)
+        return answer->reply.status;
+    struct member *member =
+        request->client ? readmit(container, request->client, answer) : admit(container, answer);
+    if (!member)
+        return answer->reply.status;
+
+    connection->member = member;
+    member->connection = connection;
+    member->uid = connection->peer.uid;
+    member->pid = connection->peer.pid;
+    member->place = request->place ? request->place : container->terms.place;
+    read_command(member);
+    shm_store(&container->space.root->slots[shm_client_slot(member->id)].pid,
+              (uint64_t)member->pid);
+    /* Without a pidfd, as under an old seccomp profile, the socket alone has to do. */
+    watch_start(&member->process, *pidfd, process_ended);
+    *pidfd = -1;
+    container->unused_trims = 0;
+
+    answer->reply.instance = container->instance;
+    answer->reply.client = member->id;
+    answer->reply.place = container->terms.place;
+    answer->reply.bytes = root->bytes;
+    memcpy(answer->reply.container, container->terms.name, sizeof(container->terms.name));
+    return TSTAGE_OK;
+}
+
+/* Ends the client's part in an object, other than having it open. The object may be freed. */
+static void withdraw(struct container *container, struct object *object, uint32_t client)
+{
+    if (object->handle.definition.kind == TSTAGE_FEED && shm_feed_forget(&object->handle, client))
+        upkeep_request_collection(container);
+    if (object->handle.definition.flags & SHM_TEMPORARY && object->creator == client)
+        object_destroy(container, object);
+    else
+        object_review(container, object);
+}
+
+void member_shut_down(struct member *member)
+{
+    struct container *container = member->container;
+    if (container_is_damaged(container))
+        return;
+    EACH_SAFELY (struct object, object, &container->objects)
+        withdraw(container, object, member->id);
+}
+
+static void recover(struct container *container, uint32_t client, bool holds_nothing)
+{
+    uint32_t slot = shm_client_slot(client);
+    struct shm_op op;
+    container_op(container, &op);
+    if (!holds_nothing && !container_succeeded(container, shm_recover_updates(&op, client)))
+        return;
+    EACH_SAFELY (struct object, object, &container->objects) {
+        if (shm_set_has(&object->handle.shared->open_by, slot)) {
+            shm_recover_object(&object->handle, client);
+            shm_set_remove(&object->handle.shared->open_by, slot);
+        }
+        withdraw(container, object, client);
+    }
+    if (holds_nothing) {
+        member_vacate_slot(container, slot);
+    } else {
+        shm_set_add(&container->dead_slots, slot);
+        upkeep_request_collection(container);
+    }
+}
+
+static bool any_member(void)
+{
+    const struct container *container;
+    EACH_CONTAINER (container)
+        if (!TAILQ_EMPTY(&container->members))
+            return true;
+    return false;
+}
+
+void member_depart(struct member *member, bool holds_nothing)
+{
+    struct container *container = member->container;
+    uint32_t client = member->id;
+    container->inherited_members -= !member->connection;
+    member_free(member);
+    if (!container_is_damaged(container)) {
+        shm_fetch_add(&container->space.root->clients_died, !holds_nothing);
+        recover(container, client, holds_nothing);
+    }
+    if (broker.options.exit_when_idle && !any_member())
+        broker.stopping = true;
+}

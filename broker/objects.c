@@ -1,0 +1,258 @@
+/* A container's names, and the life of the objects behind them. */
+#include "broker.h"
+
+#include <shm/alloc.h>
+#include <shm/tuple.h>
+
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The tree's keys are the names inside the objects. */
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp(a, b);
+}
+
+static struct object *object_by_name(const struct container *container, const char *name)
+{
+    char **found = tfind(name, &container->names, compare_names);
+    return found ? OWNER_OF(*found, struct object, handle.definition.name) : NULL;
+}
+
+struct object *object_by_id(const struct container *container, uint64_t id)
+{
+    struct object *object = container->object_at[id % SHM_OBJECTS];
+    return object && object->handle.id == id ? object : NULL;
+}
+
+static struct object *find_named(const struct container *container,
+                                 const struct shm_request *request, struct answer *answer)
+{
+    struct object *object = request->id ? object_by_id(container, request->id)
+                                        : object_by_name(container, request->name);
+    if (object && object->state == OBJECT_NAMED)
+        return object;
+    refuse(answer, TSTAGE_NOT_FOUND,
+           request->id ? "'%s' in container '%s' has been destroyed"
+                       : "nothing is named '%s' in container '%s'",
+           request->name, container->terms.name);
+    return NULL;
+}
+
+static int grant(const struct member *member, const struct object *object, struct answer *answer)
+{
+    shm_set_add(&object->handle.shared->open_by, shm_client_slot(member->id));
+    answer->reply.ref = object->handle.ref;
+    return TSTAGE_OK;
+}
+
+int object_open(struct member *member, const struct shm_request *request, struct answer *answer)
+{
+    const struct object *object = find_named(member->container, request, answer);
+    return object ? grant(member, object, answer) : answer->reply.status;
+}
+
+/* Reads an object that a client built, or that an earlier broker listed. NULL if it is malformed.
+ */
+static struct object *load(struct container *container, shm_ref ref)
+{
+    struct object *object = calloc(1, sizeof(*object));
+    struct shm_op op;
+    container_op(container, &op);
+    if (object && shm_handle_load(&op, ref, &object->handle) == SHM_OK) {
+        object->creator = (uint32_t)shm_load(&object->handle.shared->creator);
+        if (object->handle.definition.kind != TSTAGE_VARIABLE)
+            return object;
+        object->value = shm_tensor_at(&op, shm_load(&object->handle.shared->value));
+        if (object->value)
+            return object;
+    }
+    free(object);
+    return NULL;
+}
+
+static void set_owner(const struct object *object, uint64_t owner)
+{
+    if (object->value)
+        shm_store_release(&object->value->owner, owner);
+    SHM_CRASH_POINT("object.changing-hands");
+    shm_store_release(&object->handle.block->owner, owner);
+}
+
+static bool enter(struct container *container, struct object *object)
+{
+    if (object->state == OBJECT_NAMED &&
+        !tsearch(object->handle.definition.name, &container->names, compare_names))
+        return false;
+    container->object_at[object->handle.id % SHM_OBJECTS] = object;
+    TAILQ_INSERT_TAIL(&container->objects, object, link);
+    return true;
+}
+
+static bool choose_id(struct container *container, uint64_t *id)
+{
+    for (uint32_t tried = 0; tried < 2 * SHM_OBJECTS; tried++) {
+        if (tried == SHM_OBJECTS)
+            upkeep_collect(container);
+        uint32_t index = container->object_cursor++ % SHM_OBJECTS;
+        if (container->object_at[index])
+            continue;
+        uint64_t serial = shm_fetch_add(&container->space.root->object_serial, 1);
+        *id = (serial % (SHM_OBJECT_ID_MASK / SHM_OBJECTS) + 1) * SHM_OBJECTS + index;
+        return true;
+    }
+    return false;
+}
+
+static int list_new(struct member *member, struct object *object, struct answer *answer)
+{
+    struct container *container = member->container;
+    if (container->removed)
+        return refuse(answer, TSTAGE_NOT_FOUND, "container '%s' has been removed; connect again",
+                      container->terms.name);
+    if (!choose_id(container, &object->handle.id))
+        return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
+                      "container '%s' has %d objects, which is the most it can; destroy some, and "
+                      "close their handles",
+                      container->terms.name, SHM_OBJECTS);
+    if (!enter(container, object))
+        return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker is out of memory");
+
+    shm_store(&object->handle.shared->id, object->handle.id);
+    grant(member, object, answer);
+    SHM_CRASH_POINT("object.granted");
+    /* The commit. A broker that takes over after it sets the owner again. */
+    shm_store_release(&container->space.root->objects[object->handle.id % SHM_OBJECTS],
+                      object->handle.ref);
+    SHM_CRASH_POINT("object.listed");
+    set_owner(object, SHM_OWNER_OBJECT | object->handle.id);
+    return TSTAGE_OK;
+}
+
+int object_create(struct member *member, const struct shm_request *request, struct answer *answer)
+{
+    struct container *container = member->container;
+    struct object *offered = load(container, request->ref);
+    if (!offered)
+        return refuse(answer, TSTAGE_INVALID_ARGUMENT,
+                      "the broker cannot read the object that was offered");
+
+    /* The offer is being repeated if an earlier broker took it and died before it answered. */
+    const struct object *existing = object_by_id(container, offered->handle.id);
+    if (!existing || existing->handle.ref != request->ref)
+        existing = object_by_name(container, offered->handle.definition.name);
+    int status;
+    if (existing)
+        status = grant(member, existing, answer);
+    else if (shm_load(&offered->handle.block->owner) != member->id)
+        status = refuse(answer, TSTAGE_INVALID_ARGUMENT,
+                        "the object that was offered is not this client's");
+    else if ((status = list_new(member, offered, answer)) == TSTAGE_OK)
+        return status;
+    free(offered);
+    return status;
+}
+
+int object_destroy_requested(struct member *member, const struct shm_request *request,
+                             struct answer *answer)
+{
+    struct object *object = find_named(member->container, request, answer);
+    if (!object)
+        return answer->reply.status;
+    object_destroy(member->container, object);
+    return TSTAGE_OK;
+}
+
+/* A mutex or a variable has no contents, so nothing about it has to wait for a collection. */
+static void mark_destroyed(struct container *container, struct object *object)
+{
+    bool has_contents = object->handle.definition.kind <= TSTAGE_FEED;
+    object->state = has_contents ? OBJECT_DESTROYED : OBJECT_EMPTIED;
+    if (has_contents)
+        upkeep_request_collection(container);
+}
+
+static void unname(struct container *container, struct object *object)
+{
+    tdelete(object->handle.definition.name, &container->names, compare_names);
+    atomic_store(&object->handle.shared->destroyed.bits, 1);
+    SHM_CRASH_POINT("object.destroyed");
+    shm_object_wake_all(&object->handle);
+    mark_destroyed(container, object);
+}
+
+void object_destroy(struct container *container, struct object *object)
+{
+    if (object->state == OBJECT_NAMED)
+        unname(container, object);
+    object_review(container, object);
+}
+
+static void forget(struct container *container, struct object *object)
+{
+    container->object_at[object->handle.id % SHM_OBJECTS] = NULL;
+    TAILQ_REMOVE(&container->objects, object, link);
+    free(object);
+}
+
+void object_review(struct container *container, struct object *object)
+{
+    bool ephemeral = object->handle.definition.flags & TSTAGE_EPHEMERAL;
+    if (!(ephemeral || object->state == OBJECT_EMPTIED) ||
+        !shm_set_is_empty(&object->handle.shared->open_by))
+        return;
+    if (object->state == OBJECT_NAMED)
+        unname(container, object);
+    if (object->state != OBJECT_EMPTIED)
+        return;
+
+    /* The blocks pass through our hands, so that they are never listed and reusable at once, nor
+     * unlisted with an owner that the next broker would not collect. */
+    set_owner(object, SHM_BROKER);
+    shm_store_release(&container->space.root->objects[object->handle.id % SHM_OBJECTS], 0);
+    SHM_CRASH_POINT("object.unlisted");
+    set_owner(object, 0);
+    shm_event_notify(&container->space.root->released);
+    forget(container, object);
+}
+
+bool objects_restore(struct container *container)
+{
+    for (uint32_t index = 0; index < SHM_OBJECTS; index++) {
+        shm_ref ref = shm_load(&container->space.root->objects[index]);
+        if (!ref)
+            continue;
+        struct object *object = load(container, ref);
+        if (object && shm_is_destroyed(&object->handle))
+            mark_destroyed(container, object);
+        if (!object || object->handle.id % SHM_OBJECTS != index ||
+            (object->state == OBJECT_NAMED &&
+             object_by_name(container, object->handle.definition.name)) ||
+            !enter(container, object)) {
+            free(object);
+            return false;
+        }
+    }
+    return true;
+}
+
+void objects_take_over(struct container *container)
+{
+    const struct object *object;
+    TAILQ_FOREACH (object, &container->objects, link)
+        set_owner(object, SHM_OWNER_OBJECT | object->handle.id);
+}
+
+static void keep_name(void *name)
+{
+    (void)name;
+}
+
+void objects_free(struct container *container)
+{
+    tdestroy(container->names, keep_name);
+    container->names = NULL;
+    EACH_SAFELY (struct object, object, &container->objects)
+        forget(container, object);
+}

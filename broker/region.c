@@ -1,0 +1,219 @@
+/* A region's pages: map, bind, populate, verify, and only then share. The broker faults in every
+ * page with a call that reports failure, so no client ever meets a page that cannot be had. */
+#include "broker.h"
+
+#include <device/pages.h>
+#include <shm/heap.h>
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Newer than some C libraries' headers. */
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+#define TRANSPARENT_PAGE (2 * MIB)
+#define FILL_STEP (32 * MIB) /* some 10 ms, after which the loop sees to deaths and requests */
+
+static uint64_t base_page_size(void)
+{
+    return (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
+static int create_memfd(const struct container *container, bool hugetlb)
+{
+    struct shm_text label = {""};
+    shm_text_add(&label, "tstage:%s", container->terms.name);
+    unsigned huge_flags = MFD_HUGETLB | (unsigned)__builtin_ctzll(broker.options.huge_page_size)
+                                            << MAP_HUGE_SHIFT;
+    return memfd_create(label.text, MFD_CLOEXEC | MFD_ALLOW_SEALING | (hugetlb ? huge_flags : 0));
+}
+
+/* Takes the descriptor. */
+static struct region *region_new(struct container *container, uint32_t number, int fd,
+                                 uint64_t bytes, bool hugetlb)
+{
+    struct region *region = calloc(1, sizeof(*region));
+    if (!region) {
+        close(fd);
+        return NULL;
+    }
+    region->number = number;
+    region->fd = fd;
+    region->bytes = bytes;
+    region->node = DEVICE_NODE_UNSEEN;
+    region->kind = hugetlb                                ? PAGE_HUGETLB
+                   : broker.options.pages == PAGES_NORMAL ? PAGE_NORMAL
+                                                          : PAGE_TRANSPARENT;
+    region->page_size = hugetlb                       ? broker.options.huge_page_size
+                        : region->kind == PAGE_NORMAL ? base_page_size()
+                                                      : TRANSPARENT_PAGE;
+    container->bytes_mapped += bytes;
+    broker.bytes_mapped += bytes;
+    return region;
+}
+
+static bool map_and_bind(struct region *region)
+{
+    if (ftruncate(region->fd, (off_t)region->bytes) < 0 ||
+        (!broker.options.store &&
+         fcntl(region->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0))
+        return false;
+    region->base = shm_region_mmap(region->fd, region->bytes);
+    if (!region->base)
+        return false;
+    if (region->kind == PAGE_NORMAL)
+        madvise(region->base, region->bytes, MADV_NOHUGEPAGE);
+    region->bound = region->place == SHM_PLACE_HOST ||
+                    device_bind_pages(region->base, region->bytes, node_of_place(region->place));
+    return true;
+}
+
+int region_begin(struct container *container, const struct region_plan *plan, struct region **out)
+{
+    int fd = broker.options.store ? store_create_region(container, plan->number)
+                                  : create_memfd(container, plan->hugetlb);
+    struct region *region =
+        fd >= 0 ? region_new(container, plan->number, fd, plan->bytes, plan->hugetlb) : NULL;
+    if (!region)
+        return errno;
+    region->place = plan->place;
+    region->pools = plan->pools;
+    if (!map_and_bind(region)) {
+        int cause = errno;
+        region_free(container, region, true);
+        return cause;
+    }
+    SHM_CRASH_POINT("region.begun");
+    *out = region;
+    return 0;
+}
+
+static int populate(char *start, uint64_t bytes)
+{
+    while (madvise(start, bytes, MADV_POPULATE_WRITE) < 0)
+        if (errno != EINTR)
+            return errno;
+    return 0;
+}
+
+/* Collapsing needs one page in each extent, and zeroes the rest itself. Populating first would
+ * clear every page and then copy it. The kernel's success is its word that the pages are huge. */
+static bool collapse(char *start, uint64_t bytes)
+{
+    for (uint64_t offset = 0; offset < bytes; offset += TRANSPARENT_PAGE)
+        if (populate(start + offset, base_page_size()) != 0)
+            return false;
+    for (int tries = 0; tries < 4; tries++) {
+        if (madvise(start, bytes, MADV_COLLAPSE) == 0)
+            return true;
+        if (errno != EAGAIN)
+            break;
+    }
+    return false;
+}
+
+static void settle_for_base_pages(struct region *region)
+{
+    region->kind = PAGE_NORMAL;
+    region->page_size = base_page_size();
+}
+
+int region_fill_some(struct region *region)
+{
+    char *start = region->base + region->filled;
+    uint64_t bytes = shm_min(shm_max(FILL_STEP, region->page_size), region->bytes - region->filled);
+    struct device_visit visit = {.away = false};
+    if (!region->bound)
+        device_visit_begin(&visit, node_of_place(region->place));
+    if (region->kind != PAGE_HUGETLB && broker.options.pages != PAGES_NORMAL &&
+        !collapse(start, bytes))
+        settle_for_base_pages(region);
+    int cause = populate(start, bytes);
+    device_visit_end(&visit);
+    if (cause)
+        return cause;
+
+    region->node = device_observe_node(region->base, start, bytes, region->page_size, region->node);
+    region->filled += bytes;
+    return region->place == SHM_PLACE_HOST || region->node == node_of_place(region->place) ? 0
+                                                                                           : EXDEV;
+}
+
+static void enter(struct container *container, struct region *region)
+{
+    shm_space_add(&container->space, region->number, region->base, region->bytes);
+    TAILQ_INSERT_TAIL(&container->regions, region, link);
+}
+
+int region_commit(struct container *container, struct region *region)
+{
+    enter(container, region);
+    shm_region_format(&container->space, region->number, container->instance, region->place);
+    /* No client can have the root yet, and a file that has its final name must be whole. */
+    if (region->number == SHM_ROOT_REGION)
+        shm_region_publish(&container->space, region->number, region->place, region->pools);
+    int cause = store_commit_region(container, region->number);
+    SHM_CRASH_POINT("region.stored");
+    if (!cause && region->number != SHM_ROOT_REGION)
+        shm_region_publish(&container->space, region->number, region->place, region->pools);
+    return cause;
+}
+
+/* Takes the descriptor. Reads the pages, to observe them, and changes nothing. */
+int region_adopt(struct container *container, uint32_t number, int fd, uint64_t bytes)
+{
+    struct region *region = region_new(container, number, fd, bytes, store_is_hugetlb());
+    if (!region)
+        return errno;
+    region->base = shm_region_mmap(fd, bytes);
+    int cause = region->base ? populate(region->base, bytes) : errno;
+    if (cause) {
+        region_free(container, region, false);
+        return cause;
+    }
+    if (region->kind == PAGE_TRANSPARENT && madvise(region->base, bytes, MADV_COLLAPSE) < 0)
+        settle_for_base_pages(region);
+    region->node =
+        device_observe_node(region->base, region->base, bytes, region->page_size, region->node);
+    region->filled = bytes;
+    enter(container, region);
+    return 0;
+}
+
+struct region *region_find(const struct container *container, uint32_t number)
+{
+    struct region *region;
+    TAILQ_FOREACH (region, &container->regions, link)
+        if (region->number == number)
+            break;
+    return region;
+}
+
+void region_free(struct container *container, struct region *region, bool erase)
+{
+    if (region_find(container, region->number) == region) {
+        TAILQ_REMOVE(&container->regions, region, link);
+        shm_space_unmap(&container->space, region->number % SHM_REGIONS);
+    } else if (region->base) {
+        munmap(region->base, region->bytes);
+    }
+    if (erase) {
+        store_erase_region(container, region->number);
+        SHM_CRASH_POINT("region.unlinked");
+        /* Clients unmap lazily, so closing would not be enough to give the pages back. */
+        fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)region->bytes);
+    }
+    close(region->fd);
+    container->bytes_mapped -= region->bytes;
+    broker.bytes_mapped -= region->bytes;
+    free(region);
+}

@@ -1,0 +1,234 @@
+/* Who may ask for what. */
+#include "broker.h"
+
+#include <device/pages.h>
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define DEFAULT_CONTAINER_PREFIX "user-"
+
+static int deny(const struct peer *peer, const char *name, struct answer *answer)
+{
+    return refuse(answer, TSTAGE_PERMISSION_DENIED,
+                  "container '%s' is not open to user %u. Choose another name, or have its owner "
+                  "create it with a group",
+                  name, peer->uid);
+}
+
+/* Finds the container that a request names, or the peer's own; *out is NULL if there is none. */
+static int look_up(const struct peer *peer, const struct shm_request *request,
+                   struct container_terms *terms, struct container **out, struct answer *answer)
+{
+    *terms = (struct container_terms){.owner = peer->uid, .group = SHM_NO_ID};
+    if (request->name[0])
+        memcpy(terms->name, request->name, sizeof(terms->name));
+    else
+        snprintf(terms->name, sizeof(terms->name), DEFAULT_CONTAINER_PREFIX "%u", peer->uid);
+    *out = container_find(terms->name);
+    if (*out)
+        return container_admits(*out, peer) ? TSTAGE_OK : deny(peer, terms->name, answer);
+
+    /* Nobody may take the name of another user's default container before they do. */
+    size_t prefix = strlen(DEFAULT_CONTAINER_PREFIX);
+    const char *digits = terms->name + prefix;
+    if (strncmp(terms->name, DEFAULT_CONTAINER_PREFIX, prefix) == 0 && digits[0] &&
+        !digits[strspn(digits, "0123456789")]) {
+        uint64_t uid = strtoull(digits, NULL, 10);
+        if (uid != peer->uid && (peer->uid != 0 || uid >= SHM_NO_ID))
+            return deny(peer, terms->name, answer);
+        terms->owner = (uint32_t)uid;
+    }
+    return TSTAGE_OK;
+}
+
+static int find_existing(const struct peer *peer, const struct shm_request *request,
+                         struct container **out, struct answer *answer)
+{
+    struct container_terms terms;
+    int status = look_up(peer, request, &terms, out, answer);
+    if (status == TSTAGE_OK && !*out)
+        return refuse(answer, TSTAGE_NOT_FOUND, "there is no container '%s'", terms.name);
+    return status;
+}
+
+static int check_place(uint32_t place, struct answer *answer)
+{
+    struct device_problem problem;
+    if (place > SHM_MAX_NODES)
+        return refuse(answer, TSTAGE_INVALID_ARGUMENT, "the broker knows no such device");
+    if (place != SHM_PLACE_HOST && !device_node_is_usable(node_of_place(place), &problem))
+        return refuse(answer, TSTAGE_COLOCATION_ERROR, "%s", problem.text);
+    return TSTAGE_OK;
+}
+
+static int report_status(const struct connection *connection, const struct shm_request *request,
+                         struct answer *answer)
+{
+    struct container *only = connection->member ? connection->member->container : NULL;
+    if (!only && request->name[0] &&
+        find_existing(&connection->peer, request, &only, answer) != TSTAGE_OK)
+        return answer->reply.status;
+    return status_report(&connection->peer, only, answer);
+}
+
+static int create_container(const struct peer *peer, const struct shm_request *request,
+                            struct answer *answer)
+{
+    struct container_terms terms;
+    struct container *container;
+    if (look_up(peer, request, &terms, &container, answer) != TSTAGE_OK ||
+        check_place(request->place, answer) != TSTAGE_OK)
+        return answer->reply.status;
+    if (request->owner != SHM_NO_ID)
+        terms.owner = request->owner;
+    else if (container)
+        terms.owner = container->terms.owner;
+    if (peer->uid != 0 && terms.owner != peer->uid)
+        return refuse(answer, TSTAGE_PERMISSION_DENIED,
+                      "only root may create container '%s' for another user", terms.name);
+    if (peer->uid != 0 && request->group != SHM_NO_ID && !peer_in_group(peer, request->group))
+        return refuse(answer, TSTAGE_PERMISSION_DENIED, "user %u is not a member of group %" PRIu32,
+                      peer->uid, request->group);
+    terms.group = request->group;
+    terms.quota = request->quota;
+    terms.place = request->place;
+    terms.kept = true;
+    if (!container)
+        return container_create(&terms, answer, &container);
+
+    const struct container_terms *has = &container->terms;
+    if (has->owner != terms.owner || has->group != terms.group || has->quota != terms.quota ||
+        has->place != terms.place)
+        return refuse(answer, TSTAGE_ALREADY_EXISTS,
+                      "container '%s' exists with other options: owner %" PRIu32 ", group %" PRId64
+                      ", quota %s, device %s. Remove it first",
+                      has->name, has->owner, has->group == SHM_NO_ID ? -1 : (int64_t)has->group,
+                      has->quota ? shm_bytes_text(has->quota).text : "none",
+                      device_name(device_of_node(node_of_place(has->place))));
+    if (container_is_damaged(container))
+        return container_refuse_damaged(container, answer);
+    int cause = store_record(container, &terms);
+    if (cause)
+        return refuse(answer, TSTAGE_UNAVAILABLE, "the broker cannot record container '%s': %s",
+                      terms.name, strerror(cause));
+    container->terms.kept = true;
+    return TSTAGE_OK;
+}
+
+static int remove_container(const struct peer *peer, const struct shm_request *request,
+                            struct answer *answer)
+{
+    struct container *container;
+    if (find_existing(peer, request, &container, answer) != TSTAGE_OK)
+        return answer->reply.status;
+    if (peer->uid != 0 && peer->uid != container->terms.owner)
+        return refuse(answer, TSTAGE_PERMISSION_DENIED,
+                      "only its owner or root may remove container '%s'", container->terms.name);
+    container_remove(container);
+    return TSTAGE_OK;
+}
+
+static int attach(struct connection *connection, const struct shm_request *request, int *pidfd,
+                  struct answer *answer)
+{
+    struct container_terms terms;
+    struct container *container;
+    if (look_up(&connection->peer, request, &terms, &container, answer) != TSTAGE_OK ||
+        check_place(request->place, answer) != TSTAGE_OK)
+        return answer->reply.status;
+    if (request->instance && (!container || container->instance != request->instance))
+        return refuse(answer, TSTAGE_UNAVAILABLE,
+                      "the container '%s' that this client was attached to is gone; connect again",
+                      terms.name);
+    if (!container && container_create(&terms, answer, &container) != TSTAGE_OK)
+        return answer->reply.status;
+    if (container_is_damaged(container))
+        return container_refuse_damaged(container, answer);
+    return member_attach(connection, container, request, pidfd, answer);
+}
+
+static int send_region(const struct container *container, uint64_t number, struct answer *answer)
+{
+    const struct region *region =
+        number <= SHM_MAX_REGION_NUMBER ? region_find(container, (uint32_t)number) : NULL;
+    if (!region)
+        return refuse(answer, TSTAGE_NOT_FOUND, "there is no region %" PRIu64, number);
+    answer->reply.bytes = region->bytes;
+    return answer_add_fd(answer, region->fd);
+}
+
+static int serve_member(struct member *member, const struct shm_request *request,
+                        struct answer *answer)
+{
+    struct container *container = member->container;
+    if (container_is_damaged(container))
+        return container_refuse_damaged(container, answer);
+    switch (request->type) {
+    case SHM_ASK_REGION:
+        return send_region(container, request->id, answer);
+    case SHM_ASK_GROW:
+        if (check_place(request->place, answer) != TSTAGE_OK)
+            return answer->reply.status;
+        return growth_request(member, request, answer);
+    case SHM_ASK_OPEN:
+        return object_open(member, request, answer);
+    case SHM_ASK_CREATE:
+        return object_create(member, request, answer);
+    default:
+        return object_destroy_requested(member, request, answer);
+    }
+}
+
+static void take_notice(struct member *member, const struct shm_request *request)
+{
+    struct object *object = object_by_id(member->container, request->id);
+    if (request->type == SHM_TELL_SHUTDOWN)
+        member_shut_down(member);
+    else if (object && !container_is_damaged(member->container))
+        object_review(member->container, object);
+}
+
+static int serve(struct connection *connection, const struct shm_request *request, int *pidfd,
+                 struct answer *answer)
+{
+    const struct peer *peer = &connection->peer;
+    if (peer->uid != geteuid() && peer->uid != 0 && !peer_in_group(peer, broker.options.group))
+        return refuse(answer, TSTAGE_PERMISSION_DENIED,
+                      "this broker is user %u's and is not open to user %u. Start your own, or "
+                      "have it run with --group",
+                      geteuid(), peer->uid);
+    switch (request->type) {
+    case SHM_ASK_STATUS:
+        return report_status(connection, request, answer);
+    case SHM_ASK_CREATE_CONTAINER:
+        return create_container(peer, request, answer);
+    case SHM_ASK_REMOVE_CONTAINER:
+        return remove_container(peer, request, answer);
+    case SHM_ASK_ATTACH:
+        return attach(connection, request, pidfd, answer);
+    default:
+        return serve_member(connection->member, request, answer);
+    }
+}
+
+bool request_handle(struct connection *connection, const struct shm_request *request, int pidfd)
+{
+    bool in_turn = request->type == SHM_ASK_STATUS ||
+                   (request->type > SHM_ASK_ATTACH) == (connection->member != NULL);
+    if (in_turn && request->type >= SHM_TELL_CLOSED) {
+        take_notice(connection->member, request);
+    } else if (in_turn) {
+        struct answer answer;
+        answer_init(&answer);
+        serve(connection, request, &pidfd, &answer);
+        if (!answer.postponed)
+            connection_reply(connection, request->serial, &answer);
+    }
+    if (pidfd >= 0)
+        close(pidfd);
+    return in_turn;
+}

@@ -1,0 +1,248 @@
+/* Taking over from an earlier broker, whose clients may be handing off all the while. A container
+ * is examined before anything in it is written, so one that is refused stays as it was found. */
+#include "broker.h"
+
+#include <shm/heap.h>
+#include <shm/recovery.h>
+
+#include <unistd.h>
+
+/* The kernel reports a close a moment before it drops that file's locks. */
+#define POLL_AFTER_CLOSE (5 * SHM_MS)
+#define POLL_INTERVAL (2 * SHM_SECOND)
+#define POLL_INTERVAL_UNWATCHED (50 * SHM_MS)
+
+static struct watch closes = {.fd = -1};
+static int64_t poll_at = SHM_NEVER;
+static bool out_of_memory;
+
+static struct container *container_of_file(const struct store_file *file)
+{
+    struct container *container;
+    EACH_CONTAINER (container)
+        if (container->instance == file->instance)
+            break;
+    return container;
+}
+
+static void leave_alone(const struct store_file *file)
+{
+    note("leaving %s alone: it is not a file that this broker can adopt",
+         shm_quote(file->name).text);
+}
+
+static void finish_removal(const struct store_file *file)
+{
+    store_finish_removal(file->instance);
+}
+
+static void read_record(const struct store_file *file)
+{
+    if (container_of_file(file) || container_find(file->terms.name))
+        leave_alone(file);
+    else
+        out_of_memory |= !container_new(&file->terms, file->instance);
+}
+
+/* Reads the file before it is mapped, when it being short is not yet a signal. */
+static const char *header_problem(int fd, const struct store_file *file)
+{
+    struct shm_region_header header;
+    uint64_t smallest = file->region == SHM_ROOT_REGION ? sizeof(struct shm_root) : sizeof(header);
+    if (pread(fd, &header, sizeof(header), 0) != sizeof(header) ||
+        shm_load(&header.magic) != SHM_MAGIC)
+        return "a region file has no header";
+    if (shm_load(&header.version) != SHM_LAYOUT_VERSION)
+        return "its files have a format version that this release does not know; run the release "
+               "that wrote them";
+    if (shm_load(&header.bytes) != file->bytes || file->bytes < smallest + 2 * (uint64_t)SHM_UNIT ||
+        file->bytes % (2 * MIB) != 0 || file->bytes >> SHM_OFFSET_BITS)
+        return "a region file has been cut short or extended";
+    if (shm_load(&header.instance) != file->instance ||
+        shm_load(&header.self) !=
+            shm_ref_make(file->region, offsetof(struct shm_region_header, self)))
+        return "a region file belongs elsewhere";
+    return NULL;
+}
+
+static void map_region(const struct store_file *file)
+{
+    struct container *container = container_of_file(file);
+    if (!container)
+        leave_alone(file);
+    if (!container || container->refusal)
+        return;
+    int fd = store_open_file(file->name);
+    container->refusal = fd < 0 ? "a region file cannot be opened" : header_problem(fd, file);
+    if (!container->refusal &&
+        atomic_load(&container->space.mappings[file->region % SHM_REGIONS].number))
+        container->refusal = "two region files have one index";
+    if (container->refusal && fd >= 0)
+        close(fd);
+    if (!container->refusal && region_adopt(container, file->region, fd, file->bytes) != 0)
+        container->refusal = "a region file cannot be mapped";
+}
+
+static void ignore_block(struct shm_op *op, struct shm_block *block, void *context)
+{
+    (void)op, (void)block, (void)context;
+}
+
+/* A walk without the lock can fail while a client is cutting a block, or died doing so. It is
+ * evidence only if it keeps failing while the lock is free. */
+static bool heap_is_sound(struct container *container, uint32_t number)
+{
+    const struct shm_lock *lock = &container->space.root->regions[number % SHM_REGIONS].lock;
+    struct shm_op op;
+    container_op(container, &op);
+    for (int tries = 0; tries < 3; tries++) {
+        const shm_word *allocations =
+            &container->space.root->regions[number % SHM_REGIONS].allocations;
+        uint64_t before = shm_load_acquire(allocations);
+        if (shm_heap_walk(&op, number, ignore_block, NULL) == SHM_OK || shm_lock_holder(lock) ||
+            shm_load_acquire(allocations) != before)
+            return true;
+    }
+    return false;
+}
+
+static const char *examine(struct container *container)
+{
+    const struct shm_root *root = container->space.root;
+    if (!root)
+        return "the file of its first region is missing";
+    if (shm_load(&root->damaged))
+        return "its shared memory has been overwritten";
+    for (uint32_t index = 0; index < SHM_REGIONS; index++) {
+        uint32_t number = shm_live_region(root, index);
+        if (number && (number % SHM_REGIONS != index || !region_find(container, number)))
+            return "a region file is missing";
+    }
+    const struct region *region;
+    TAILQ_FOREACH (region, &container->regions, link) {
+        bool live = shm_live_region(root, region->number % SHM_REGIONS) == region->number;
+        bool may_be_unlisted = region->number != SHM_ROOT_REGION &&
+                               shm_region_is_empty(&container->space, region->number);
+        if (live ? !heap_is_sound(container, region->number) : !may_be_unlisted)
+            return "a region file has been overwritten";
+    }
+    for (uint32_t slot = 0; slot < SHM_SLOTS; slot++) {
+        uint64_t id = shm_load(&root->slots[slot].id);
+        if (id && (id > SHM_CLIENT_MASK || slot == 0 || shm_client_slot(id) != slot))
+            return "its list of clients has been overwritten";
+    }
+    return objects_restore(container) ? NULL : "one of its objects has been overwritten";
+}
+
+static void refuse_container(struct container *container)
+{
+    objects_free(container);
+    EACH_SAFELY (struct region, region, &container->regions)
+        region_free(container, region, false);
+    container->space.root = NULL;
+    container->collect_at = SHM_NEVER;
+    note("container '%s' was not adopted, and its files are untouched: %s", container->terms.name,
+         container->refusal);
+}
+
+static void take_over(struct container *container)
+{
+    struct shm_root *root = container->space.root;
+    struct shm_op op;
+    container_op(container, &op);
+
+    /* The last broker may itself have died in the middle of an update. */
+    container_succeeded(container, shm_recover_updates(&op, SHM_BROKER));
+    objects_take_over(container);
+    const struct object *object;
+    TAILQ_FOREACH (object, &container->objects, link)
+        shm_recover_object(&object->handle, SHM_BROKER);
+    shm_set_add(&container->dead_slots, shm_client_slot(SHM_BROKER));
+    upkeep_request_collection(container);
+
+    for (uint32_t index = 0; index < SHM_REGIONS; index++)
+        container->last_number[index] =
+            shm_load(&root->regions[index].number) % SHM_REGIONS == index
+                ? (uint32_t)shm_min(shm_load(&root->regions[index].number), SHM_MAX_REGION_NUMBER)
+                : 0;
+    EACH_SAFELY (struct region, region, &container->regions) {
+        const struct shm_region_entry *entry = &root->regions[region->number % SHM_REGIONS];
+        region->place = (uint32_t)shm_load(&entry->place);
+        region->pools = (uint32_t)shm_load(&entry->pools);
+        if (region->number != SHM_ROOT_REGION &&
+            shm_live_region(root, region->number % SHM_REGIONS) != region->number)
+            region_free(container, region, true);
+    }
+    shm_fetch_add(&root->regions_added, 1);
+
+    for (uint32_t slot = 1; slot < SHM_SLOTS; slot++) {
+        uint32_t generation =
+            (uint32_t)(shm_load(&root->slots[slot].id) & SHM_CLIENT_MASK) >> SHM_SLOT_BITS;
+        struct member *member =
+            generation ? member_new(container, generation << SHM_SLOT_BITS | slot) : NULL;
+        out_of_memory |= generation && !member;
+        if (member) {
+            member->pid = (pid_t)(shm_load(&root->slots[slot].pid) & INT32_MAX);
+            container->inherited_members++;
+        }
+    }
+}
+
+static void file_closed(struct watch *watch)
+{
+    char events[4096];
+    if (read(watch->fd, events, sizeof(events)) > 0)
+        poll_at = shm_earlier(poll_at, shm_now() + POLL_AFTER_CLOSE);
+}
+
+bool restore_containers(void)
+{
+    if (!broker.options.store)
+        return true;
+    if (!store_scan(STORE_TOMBSTONE, finish_removal) ||
+        !store_scan(STORE_UNFINISHED, store_unlink) || !store_scan(STORE_UNKNOWN, leave_alone) ||
+        !store_scan(STORE_RECORD, read_record) || out_of_memory ||
+        !store_scan(STORE_REGION, map_region))
+        return out_of_memory && give_up("out of memory");
+
+    EACH_SAFELY (struct container, container, &broker.containers) {
+        /* A record alone is a creation that was interrupted. */
+        if (!container->refusal && TAILQ_EMPTY(&container->regions)) {
+            container_free(container, true);
+            continue;
+        }
+        if (!container->refusal)
+            container->refusal = examine(container);
+        if (container->refusal)
+            refuse_container(container);
+        else
+            take_over(container);
+    }
+    if (out_of_memory)
+        return give_up("out of memory");
+    watch_start(&closes, store_watch_for_closes(), file_closed);
+    poll_at = 0;
+    restore_poll_members(shm_now());
+    return true;
+}
+
+/* A client of the last broker has no reason to call until it needs something. Until then, its
+ * presence lock is the only sign of its life. */
+int64_t restore_poll_members(int64_t now)
+{
+    if (now < poll_at)
+        return poll_at;
+    bool any_left = false;
+    struct container *container;
+    EACH_CONTAINER (container) {
+        EACH_SAFELY (struct member, member, &container->members)
+            if (!member->connection && !store_is_present(container, shm_client_slot(member->id)))
+                member_depart(member, false);
+        any_left |= container->inherited_members > 0;
+    }
+    poll_at =
+        !any_left ? SHM_NEVER : now + (closes.fd >= 0 ? POLL_INTERVAL : POLL_INTERVAL_UNWATCHED);
+    if (!any_left)
+        watch_close(&closes);
+    return poll_at;
+}

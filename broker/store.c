@@ -1,0 +1,281 @@
+/* The --hugetlbfs folder; docs/region-files.md describes its files. Without that option, every
+ * function here that writes succeeds and does nothing.
+ *
+ * A container's terms decide who may open it, so they cannot live in a region that its clients
+ * write. They are the name of an empty file, which costs no huge page and appears atomically. */
+#include "broker.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/inotify.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#define PREFIX "tstage."
+#define RECORD "container."
+#define REGION "region."
+#define REMOVED "removed"
+#define UNFINISHED ".new"
+
+static int folder = -1;
+static bool is_hugetlb;
+
+bool store_open(void)
+{
+    struct options *options = &broker.options;
+    if (!options->store)
+        return true;
+    struct shm_text path = shm_quote(options->store);
+    struct statfs system;
+    folder = open(options->store, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0 || fstatfs(folder, &system) < 0 || faccessat(folder, ".", W_OK, AT_EACCESS) < 0)
+        return give_up("--hugetlbfs: cannot use %s: %s", path.text, strerror(errno));
+    if (flock(folder, LOCK_EX | LOCK_NB) < 0)
+        return give_up("--hugetlbfs: another broker is using %s", path.text);
+
+    is_hugetlb = system.f_type == HUGETLBFS_MAGIC;
+    if (!is_hugetlb && system.f_type != TMPFS_MAGIC)
+        return give_up("--hugetlbfs: %s is on neither hugetlbfs nor tmpfs; mount one there",
+                       path.text);
+    if (options->pages == (is_hugetlb ? PAGES_NORMAL : PAGES_HUGE))
+        return give_up("--pages %s: %s is on %s", is_hugetlb ? "normal" : "huge", path.text,
+                       is_hugetlb ? "hugetlbfs" : "tmpfs");
+    if (is_hugetlb && options->huge_page_size &&
+        options->huge_page_size != (uint64_t)system.f_bsize)
+        return give_up("--page-size: %s is mounted with pages of %s", path.text,
+                       shm_bytes_text((uint64_t)system.f_bsize).text);
+    if (is_hugetlb)
+        options->huge_page_size = (uint64_t)system.f_bsize;
+    return true;
+}
+
+bool store_is_hugetlb(void)
+{
+    return is_hugetlb;
+}
+
+static struct shm_text prefix_of(uint64_t instance)
+{
+    struct shm_text name = {""};
+    shm_text_add(&name, PREFIX "%016" PRIx64 ".", instance);
+    return name;
+}
+
+static struct shm_text region_name(const struct container *container, uint32_t number,
+                                   const char *suffix)
+{
+    struct shm_text name = prefix_of(container->instance);
+    shm_text_add(&name, REGION "%" PRIu32 "%s", number, suffix);
+    return name;
+}
+
+static struct shm_text record_name(uint64_t instance, const struct container_terms *terms)
+{
+    struct shm_text name = prefix_of(instance);
+    shm_text_add(&name, RECORD "%" PRIx32 ".%" PRIx32 ".%" PRIx32 ".%" PRIx64 ".%d.", terms->owner,
+                 terms->group, terms->place, terms->quota, terms->kept);
+    for (const char *byte = terms->name; *byte; byte++)
+        shm_text_add(&name, "%02x", (unsigned char)*byte);
+    return name;
+}
+
+static int create(const char *name)
+{
+    return openat(folder, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+}
+
+int store_open_file(const char *name)
+{
+    return openat(folder, name, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+}
+
+int store_create_region(const struct container *container, uint32_t number)
+{
+    return create(region_name(container, number, UNFINISHED).text);
+}
+
+int store_commit_region(const struct container *container, uint32_t number)
+{
+    if (folder < 0)
+        return 0;
+    /* A removed container is not to be found by the next broker. */
+    if (container->removed)
+        return unlinkat(folder, region_name(container, number, UNFINISHED).text, 0) < 0 ? errno : 0;
+    return renameat(folder, region_name(container, number, UNFINISHED).text, folder,
+                    region_name(container, number, "").text) < 0
+               ? errno
+               : 0;
+}
+
+void store_erase_region(const struct container *container, uint32_t number)
+{
+    if (folder < 0)
+        return;
+    unlinkat(folder, region_name(container, number, "").text, 0);
+    unlinkat(folder, region_name(container, number, UNFINISHED).text, 0);
+}
+
+int store_record(const struct container *container, const struct container_terms *terms)
+{
+    if (folder < 0)
+        return 0;
+    struct shm_text name = record_name(container->instance, terms);
+    if (renameat(folder, record_name(container->instance, &container->terms).text, folder,
+                 name.text) == 0)
+        return 0;
+    int fd = create(name.text);
+    return fd < 0 || close(fd) < 0 ? errno : 0;
+}
+
+static bool each_name(void (*visit)(const char *name, void *context), void *context)
+{
+    int fd = openat(folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    DIR *listing = fd >= 0 ? fdopendir(fd) : NULL;
+    if (!listing) {
+        if (fd >= 0)
+            close(fd);
+        return false;
+    }
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        if (strncmp(entry->d_name, PREFIX, strlen(PREFIX)) == 0)
+            visit(entry->d_name, context);
+    closedir(listing);
+    return true;
+}
+
+static void unlink_with_prefix(const char *name, void *prefix)
+{
+    if (strncmp(name, prefix, strlen(prefix)) == 0)
+        unlinkat(folder, name, 0);
+}
+
+void store_finish_removal(uint64_t instance)
+{
+    struct shm_text regions = prefix_of(instance);
+    struct shm_text tombstone = regions;
+    shm_text_add(&regions, REGION);
+    shm_text_add(&tombstone, REMOVED);
+    if (each_name(unlink_with_prefix, regions.text))
+        unlinkat(folder, tombstone.text, 0);
+}
+
+void store_erase_container(const struct container *container)
+{
+    if (folder < 0)
+        return;
+    /* The rename is the commit: a broker that finds this file finishes the removal. */
+    struct shm_text tombstone = prefix_of(container->instance);
+    shm_text_add(&tombstone, REMOVED);
+    renameat(folder, record_name(container->instance, &container->terms).text, folder,
+             tombstone.text);
+    SHM_CRASH_POINT("container.unrecorded");
+    store_finish_removal(container->instance);
+}
+
+/* A client proves to a later broker that it lives by keeping this descriptor, which locks its
+ * slot's byte of the root's file. The kernel drops the lock at its exit or exec. */
+int store_open_presence(const struct container *container, uint32_t slot)
+{
+    if (folder < 0)
+        return -1;
+    struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = slot, .l_len = 1};
+    int fd = store_open_file(region_name(container, SHM_ROOT_REGION, "").text);
+    if (fd >= 0 && fcntl(fd, F_OFD_SETLK, &lock) < 0) {
+        close(fd);
+        return -1;
+    }
+    return fd;
+}
+
+bool store_is_present(const struct container *container, uint32_t slot)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = slot, .l_len = 1};
+    return fcntl(region_find(container, SHM_ROOT_REGION)->fd, F_OFD_GETLK, &lock) < 0 ||
+           lock.l_type != F_UNLCK;
+}
+
+int store_watch_for_closes(void)
+{
+    int fd = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
+    if (fd >= 0 && inotify_add_watch(fd, broker.options.store, IN_CLOSE_WRITE) < 0) {
+        close(fd);
+        return -1;
+    }
+    return fd;
+}
+
+static bool parse_record(char *fields, struct store_file *file)
+{
+    struct container_terms *terms = &file->terms;
+    uint64_t numbers[5];
+    for (int i = 0; i < 5; i++) {
+        numbers[i] = strtoull(fields, &fields, 16);
+        fields += *fields == '.';
+    }
+    *terms = (struct container_terms){
+        "",         (uint32_t)numbers[0], (uint32_t)numbers[1], (uint32_t)numbers[2],
+        numbers[3], numbers[4] != 0};
+    for (size_t i = 0; i < SHM_MAX_CONTAINER_NAME && fields[0] && fields[1]; i++, fields += 2)
+        terms->name[i] = (char)strtoul((char[]){fields[0], fields[1], '\0'}, NULL, 16);
+    /* Only a name that we would have written counts. */
+    return strcmp(record_name(file->instance, terms).text, file->name) == 0 &&
+           terms->place <= SHM_MAX_NODES && !shm_name_problem(terms->name, SHM_MAX_CONTAINER_NAME);
+}
+
+struct scan {
+    enum store_file_kind kind;
+    void (*visit)(const struct store_file *file);
+};
+
+static enum store_file_kind classify(struct store_file *file)
+{
+    /* In a folder that others can write to, their files could name any owner. */
+    struct stat info;
+    if (fstatat(folder, file->name, &info, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(info.st_mode) ||
+        info.st_uid != geteuid())
+        return STORE_UNKNOWN;
+    file->bytes = (uint64_t)info.st_size;
+    char *rest;
+    file->instance = strtoull(file->name + strlen(PREFIX), &rest, 16);
+    if (strncmp(rest, "." RECORD, strlen("." RECORD)) == 0)
+        return parse_record(rest + strlen("." RECORD), file) ? STORE_RECORD : STORE_UNKNOWN;
+    if (strcmp(rest, "." REMOVED) == 0)
+        return STORE_TOMBSTONE;
+    if (strncmp(rest, "." REGION, strlen("." REGION)) != 0)
+        return STORE_UNKNOWN;
+    uint64_t number = strtoull(rest + strlen("." REGION), &rest, 10);
+    file->region = (uint32_t)number;
+    if (number == 0 || number > SHM_MAX_REGION_NUMBER)
+        return STORE_UNKNOWN;
+    return !rest[0]                        ? STORE_REGION
+           : strcmp(rest, UNFINISHED) == 0 ? STORE_UNFINISHED
+                                           : STORE_UNKNOWN;
+}
+
+static void scan_name(const char *name, void *context)
+{
+    const struct scan *scan = context;
+    struct store_file file = {.name = name};
+    if (classify(&file) == scan->kind)
+        scan->visit(&file);
+}
+
+bool store_scan(enum store_file_kind kind, void (*visit)(const struct store_file *file))
+{
+    struct scan scan = {kind, visit};
+    return each_name(scan_name, &scan) ||
+           give_up("--hugetlbfs: cannot list the folder: %s", strerror(errno));
+}
+
+void store_unlink(const struct store_file *file)
+{
+    unlinkat(folder, file->name, 0);
+}

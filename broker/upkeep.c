@@ -1,0 +1,163 @@
+/* Work that no request waits for: collecting after the dead and the destroyed, and giving unused
+ * memory back. Both walk whole heaps, so each rests in proportion to how long it took. */
+#include "broker.h"
+
+#include <shm/alloc.h>
+#include <shm/heap.h>
+#include <shm/recovery.h>
+#include <shm/tables.h>
+
+#define COLLECTION_REST_FACTOR 4
+#define FIRST_RETRY (2 * SHM_MS)
+#define LAST_RETRY SHM_SECOND
+#define TRIM_INTERVAL (2 * SHM_SECOND)
+#define TRIM_REST_FACTOR 500
+#define TRIMS_BEFORE_DROP 3
+
+void upkeep_request_collection(struct container *container)
+{
+    container->collect_at = shm_earlier(container->collect_at, container->collect_not_before);
+}
+
+static bool owner_is_gone(void *context, uint64_t owner)
+{
+    const struct object *object = object_by_id(context, owner & SHM_OBJECT_ID_MASK);
+    return !object ||
+           ((owner & SHM_OWNER_TAG) == SHM_OWNER_CONTENTS && object->state >= OBJECT_QUIET);
+}
+
+/* False if a held lock kept an object from being readied. */
+static bool ready_objects(struct container *container, struct shm_op *op)
+{
+    bool all = true;
+    struct object *object;
+    TAILQ_FOREACH (object, &container->objects, link) {
+        if (object->state == OBJECT_DESTROYED && shm_object_is_quiet(&object->handle, SHM_BROKER))
+            object->state = OBJECT_QUIET;
+        if (object->state == OBJECT_NAMED && object->handle.definition.kind == TSTAGE_FEED)
+            all &= container_succeeded(container, shm_feed_prune(op, &object->handle));
+        all &= object->state != OBJECT_DESTROYED;
+    }
+    return all;
+}
+
+static bool collect_regions(struct container *container, struct shm_op *op)
+{
+    struct shm_collector collector = {&container->dead_slots, owner_is_gone, container};
+    bool all = true;
+    const struct region *region;
+    TAILQ_FOREACH (region, &container->regions, link)
+        all &= container_succeeded(container, shm_collect(op, region->number, &collector));
+    shm_event_force(&container->space.root->released);
+    if (!all)
+        return false;
+
+    SHM_CRASH_POINT("upkeep.collected");
+    for (uint32_t slot = 0; slot < SHM_SLOTS; slot++)
+        if (shm_set_has(&container->dead_slots, slot))
+            member_vacate_slot(container, slot);
+    EACH_SAFELY (struct object, object, &container->objects) {
+        if (object->state == OBJECT_QUIET) {
+            object->state = OBJECT_EMPTIED;
+            object_review(container, object);
+        }
+    }
+    return true;
+}
+
+bool upkeep_collect(struct container *container)
+{
+    if (container->collect_at == SHM_NEVER)
+        return false;
+    container->collect_at = SHM_NEVER;
+    if (container_is_damaged(container))
+        return false;
+
+    int64_t began = shm_now();
+    struct shm_op op;
+    container_op(container, &op);
+    bool complete = ready_objects(container, &op);
+    complete &= collect_regions(container, &op);
+    int64_t now = shm_now();
+    container->collect_not_before = now + (now - began) * COLLECTION_REST_FACTOR;
+
+    /* A lock that stays held is a stopped client's, which may stay stopped for days. */
+    container->collect_retry =
+        complete ? 0 : shm_earlier(2 * container->collect_retry + FIRST_RETRY, LAST_RETRY);
+    if (!complete)
+        container->collect_at = container->collect_not_before + container->collect_retry;
+    return complete;
+}
+
+/* With `patiently`, a region goes only if nothing has been cut from it since it was last seen
+ * empty. */
+static void retire_empty_regions(struct container *container, bool patiently)
+{
+    EACH_SAFELY (struct region, region, &container->regions) {
+        const struct shm_region_entry *entry =
+            &container->space.root->regions[region->number % SHM_REGIONS];
+        bool empty = region->number != SHM_ROOT_REGION &&
+                     shm_region_is_empty(&container->space, region->number);
+        uint64_t mark = empty ? shm_load(&entry->allocations) + 1 : 0;
+        bool stayed_empty = mark == region->allocations_when_seen_empty;
+        region->allocations_when_seen_empty = mark;
+        if (empty && (stayed_empty || !patiently) &&
+            shm_region_retire(&container->space, region->number))
+            region_free(container, region, true);
+    }
+}
+
+static void sweep(struct container *container, bool spare_warm)
+{
+    struct shm_op op;
+    struct shm_sweep result;
+    container_op(container, &op);
+    container_succeeded(container, shm_sweep(&op, spare_warm, &result));
+}
+
+void upkeep_squeeze(struct container *container)
+{
+    upkeep_collect(container);
+    /* The second sweep takes the extensions that the first let go of. */
+    for (int pass = 0; pass < 2 && !container_is_damaged(container); pass++)
+        sweep(container, false);
+    if (!container_is_damaged(container))
+        retire_empty_regions(container, false);
+}
+
+static void trim(struct container *container)
+{
+    int64_t began = shm_now();
+    if (!container_is_damaged(container)) {
+        /* A client's word that it has closed an object is lost if the socket is full. */
+        EACH_SAFELY (struct object, object, &container->objects)
+            object_review(container, object);
+        if (TAILQ_FIRST(&container->regions) != TAILQ_LAST(&container->regions, region_list))
+            sweep(container, true);
+    }
+    if (!container_is_damaged(container))
+        retire_empty_regions(container, true);
+    container->unused_trims = container_is_unused(container) ? container->unused_trims + 1 : 0;
+    int64_t now = shm_now();
+    container->trim_at = now + TRIM_INTERVAL + (now - began) * TRIM_REST_FACTOR;
+}
+
+int64_t upkeep_run(void)
+{
+    int64_t now = shm_now();
+    int64_t next = restore_poll_members(now);
+    EACH_SAFELY (struct container, container, &broker.containers) {
+        if (container->refusal)
+            continue;
+        if (now >= container->collect_at)
+            upkeep_collect(container);
+        if (now >= container->trim_at)
+            trim(container);
+        bool lapsed = !container->terms.kept && container->unused_trims >= TRIMS_BEFORE_DROP;
+        if (container->removed ? TAILQ_EMPTY(&container->members) : lapsed)
+            container_free(container, true);
+        else
+            next = shm_earlier(next, shm_earlier(container->collect_at, container->trim_at));
+    }
+    return next;
+}

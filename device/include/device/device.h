@@ -1,0 +1,55 @@
+/* Devices as users name them, and the one rule that decides what may be used from where. */
+#ifndef DEVICE_DEVICE_H
+#define DEVICE_DEVICE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define DEVICE_MAX_NODES 1024
+#define DEVICE_NO_NODE (-1)
+
+enum device_kind {
+    DEVICE_HOST,
+    DEVICE_NUMA,
+};
+
+struct device {
+    enum device_kind kind;
+    int node; /* DEVICE_NO_NODE for the host */
+};
+
+struct device_problem {
+    char text[320];
+};
+
+__attribute__((format(printf, 2, 3))) bool device_refuse(struct device_problem *problem,
+                                                         const char *format, ...);
+
+/* Reads a device and checks that this host has it. */
+bool device_parse(const char *text, struct device *out, struct device_problem *problem);
+/* The canonical name, which lives as long as the process. */
+const char *device_name(struct device device);
+
+static inline struct device device_of_node(int node)
+{
+    return (struct device){node == DEVICE_NO_NODE ? DEVICE_HOST : DEVICE_NUMA, node};
+}
+
+/* Confines the calling thread, and what it starts later, to the device's CPUs among those that it
+ * may use now. */
+bool device_bind(struct device device, struct device_problem *problem);
+
+/* The colocation rule. An object on the host accepts everything. A placed one accepts a tensor on
+ * its own node, and a thread that runs there. */
+static inline bool device_accepts_memory(struct device object, struct device tensor)
+{
+    return object.kind == DEVICE_HOST || object.node == tensor.node;
+}
+
+/* Where the thread is at this moment; makes no system call. */
+bool device_accepts_thread(struct device object, struct device_problem *problem);
+/* Wherever the thread's affinity lets it go, so that a refusal does not depend on luck. */
+bool device_accepts_affinity(struct device object, struct device_problem *problem);
+
+#endif

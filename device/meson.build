@@ -1,0 +1,21 @@
+numa_dep = dependency('numa')
+
+device_includes = include_directories('include')
+device_lib = static_library(
+  'device',
+  files('device.c', 'topology.c'),
+  include_directories: device_includes,
+  gnu_symbol_visibility: 'hidden',
+  pic: true,
+)
+device_dep = declare_dependency(link_with: device_lib, include_directories: device_includes)
+
+# Only the broker places pages, so only the broker links libnuma.
+device_pages_dep = declare_dependency(
+  link_with: static_library(
+    'device_pages',
+    'pages.c',
+    dependencies: [device_dep, numa_dep],
+  ),
+  dependencies: [device_dep, numa_dep],
+)

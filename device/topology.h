@@ -1,0 +1,23 @@
+/* The host's NUMA nodes, read once. A kernel without NUMA counts as having node 0 alone. */
+#ifndef DEVICE_TOPOLOGY_H
+#define DEVICE_TOPOLOGY_H
+
+#include <device/device.h>
+
+#include <sched.h>
+
+#define TOPOLOGY_MAX_CPUS 8192
+
+struct cpus {
+    cpu_set_t sets[TOPOLOGY_MAX_CPUS / CPU_SETSIZE];
+};
+
+bool topology_has_node(int node);
+bool topology_node_has_memory(int node);
+bool topology_node_has_cpus(int node);
+int topology_node_of_cpu(int cpu);
+void topology_cpus_of_node(int node, struct cpus *cpus);
+/* The nodes with memory, as "0, 2". */
+const char *topology_node_list(void);
+
+#endif
