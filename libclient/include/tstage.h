@@ -85,7 +85,8 @@ struct tstage_connect_opts {
     const char *socket;    /* default: $TSTAGE_SOCKET, the user's socket, the system's socket */
     const char *container; /* default: $TSTAGE_CONTAINER, else this user's own */
     const char *device;    /* default: "host" */
-    /* How long to wait for a broker to appear, and for each of its answers. Default: 5 s. */
+    /* How long to wait for a broker to appear, and for each of its answers, which get 5 s at
+     * least. Default: 5 s. */
     int64_t timeout_ns;
     /* How long a wait spins before it sleeps. Default: 50 us. Negative: not at all. */
     int64_t spin_ns;
@@ -186,7 +187,8 @@ TSTAGE_API int tstage_tensor_write(tstage_tensor *target, uint64_t offset,
 TSTAGE_API tstage_tensor *tstage_tensor_retain(tstage_tensor *tensor);
 TSTAGE_API void tstage_tensor_release(tstage_tensor *tensor);
 
-/* True once a put has moved the tensor. Its data is then NULL; its description remains. */
+/* True once a put has moved the tensor. Its data is then NULL, as it is while another thread's put
+ * is under way; its description remains. Release it soon: views hold the buffer until then. */
 TSTAGE_API bool tstage_tensor_spent(const tstage_tensor *tensor);
 TSTAGE_API void *tstage_tensor_data(const tstage_tensor *tensor);
 TSTAGE_API const struct tstage_spec *tstage_tensor_spec(const tstage_tensor *tensor);
@@ -298,7 +300,7 @@ TSTAGE_API int tstage_feed_wait_for_readers(tstage_object *feed, uint32_t reader
 /* An anonymous iterator over tuples of the declared components. It has no source yet. */
 TSTAGE_API int tstage_iterator_create(tstage_client *client, const struct tstage_spec *components,
                                       size_t count, tstage_iterator **out);
-/* Points the iterator at a feed, queue or ordered map of the same container, and lets go of its
+/* Points the iterator at a feed, queue or ordered map, and lets go of its
  * earlier source. On a feed it gets the tuples put from now on whose number is `shard` modulo
  * `shard_count`; other sources take only (0, 1). `source` may be closed afterwards. */
 TSTAGE_API int tstage_iterator_make(tstage_iterator *iterator, tstage_object *source,
@@ -364,9 +366,10 @@ TSTAGE_API int tstage_broker_status(const struct tstage_connect_opts *opts, char
 
 struct tstage_container_opts {
     uint64_t size;
-    uint64_t quota;    /* bytes of regions; default: only the broker's limit */
-    const char *group; /* a group, by name or number, whose members may open it too */
-    const char *owner; /* a user, by name or number; only root may name another */
+    uint64_t quota;     /* bytes of regions; default: only the broker's limit */
+    const char *group;  /* a group, by name or number, whose members may open it too */
+    const char *owner;  /* a user, by name or number; only root may name another */
+    const char *device; /* where all of it lives, and its clients run; default: "host" */
 };
 #define TSTAGE_CONTAINER_OPTS(...)                                                                 \
     ((struct tstage_container_opts){.size = sizeof(struct tstage_container_opts), __VA_ARGS__})

@@ -1,0 +1,169 @@
+/* Looking into a broker, and managing its containers. */
+#include "client.h"
+
+#include <shm/check.h>
+
+#include <grp.h>
+#include <pwd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define ACCOUNT_BUFFER 262144
+
+static int read_status(const struct exchange *exchange, char **json)
+{
+    size_t length = exchange->reply.bytes;
+    char *text = length < INT32_MAX ? malloc(length + 1) : NULL;
+    bool whole = text && pread(exchange->fds[0], text, length, 0) == (ssize_t)length;
+    close(exchange->fds[0]);
+    if (!whole) {
+        free(text);
+        return fail(TSTAGE_RESOURCE_EXHAUSTED, "cannot read a status of %zu bytes", length);
+    }
+    text[length] = '\0';
+    *json = text;
+    return TSTAGE_OK;
+}
+
+int tstage_client_status(tstage_client *client, char **json)
+{
+    int status = client_enter(client);
+    if (status != TSTAGE_OK)
+        return status;
+    struct exchange exchange;
+    exchange_init(&exchange, SHM_ASK_STATUS, NULL);
+    exchange.interruptible = true;
+    status = client_ask(client, &exchange);
+    client_leave(client);
+    return status == TSTAGE_OK ? read_status(&exchange, json) : status;
+}
+
+/* One request on a connection of its own. */
+static int ask_once(const struct tstage_connect_opts *opts, struct exchange *exchange)
+{
+    struct tstage_connect_opts options;
+    struct link link = {.fd = -1};
+    int status = read_options(&options, sizeof(options), opts);
+    if (status == TSTAGE_OK)
+        status = link_init(&link, &options);
+    if (status == TSTAGE_OK)
+        status = link_dial(&link, link.timeout_ns);
+    exchange->interruptible = true;
+    if (status == TSTAGE_OK)
+        status = link_exchange(&link, exchange);
+    if (link.fd >= 0)
+        close(link.fd);
+    return status;
+}
+
+static int about_container(struct exchange *exchange, enum shm_request_type type, const char *name)
+{
+    exchange_init(exchange, type, name);
+    return check_name("a container", name, SHM_MAX_CONTAINER_NAME);
+}
+
+int tstage_broker_status(const struct tstage_connect_opts *opts, char **json)
+{
+    struct tstage_connect_opts options;
+    struct exchange exchange;
+    exchange_init(&exchange, SHM_ASK_STATUS, NULL);
+    int status = read_options(&options, sizeof(options), opts);
+    if (status == TSTAGE_OK && options.container)
+        status = about_container(&exchange, SHM_ASK_STATUS, options.container);
+    if (status == TSTAGE_OK)
+        status = ask_once(opts, &exchange);
+    return status == TSTAGE_OK ? read_status(&exchange, json) : status;
+}
+
+static int find_account(const char *name, bool is_group, uint32_t *id)
+{
+    *id = SHM_NO_ID;
+    if (!name)
+        return TSTAGE_OK;
+    char *buffer = malloc(ACCOUNT_BUFFER);
+    struct group group, *found_group = NULL;
+    struct passwd user, *found_user = NULL;
+    if (buffer && is_group && getgrnam_r(name, &group, buffer, ACCOUNT_BUFFER, &found_group) == 0 &&
+        found_group)
+        *id = group.gr_gid;
+    else if (buffer && !is_group &&
+             getpwnam_r(name, &user, buffer, ACCOUNT_BUFFER, &found_user) == 0 && found_user)
+        *id = user.pw_uid;
+    else if (name[0] && !name[strspn(name, "0123456789")])
+        *id = (uint32_t)shm_min(strtoull(name, NULL, 10), SHM_NO_ID);
+    free(buffer);
+    return *id != SHM_NO_ID ? TSTAGE_OK
+                            : fail(TSTAGE_INVALID_ARGUMENT, "there is no %s %s",
+                                   is_group ? "group" : "user", shm_quote(name).text);
+}
+
+int tstage_container_create(const struct tstage_connect_opts *opts, const char *name,
+                            const struct tstage_container_opts *container_opts)
+{
+    struct tstage_container_opts options;
+    struct exchange exchange;
+    struct device device = device_of_node(DEVICE_NO_NODE);
+    int status = about_container(&exchange, SHM_ASK_CREATE_CONTAINER, name);
+    if (status == TSTAGE_OK)
+        status = read_options(&options, sizeof(options), container_opts);
+    if (status == TSTAGE_OK)
+        status = find_account(options.owner, false, &exchange.request.owner);
+    if (status == TSTAGE_OK)
+        status = find_account(options.group, true, &exchange.request.group);
+    if (status == TSTAGE_OK)
+        status = read_device(options.device, &device);
+    if (status != TSTAGE_OK)
+        return status;
+    exchange.request.quota = options.quota;
+    exchange.request.place = place_of(device);
+    return ask_once(opts, &exchange);
+}
+
+int tstage_container_remove(const struct tstage_connect_opts *opts, const char *name)
+{
+    struct exchange exchange;
+    int status = about_container(&exchange, SHM_ASK_REMOVE_CONTAINER, name);
+    return status == TSTAGE_OK ? ask_once(opts, &exchange) : status;
+}
+
+/* Thaws before it returns, so that nobody waits for us while we wait for a lock or the broker. */
+static enum shm_status attempt_check(struct shm_op *op, struct shm_text *finding)
+{
+    uint32_t held = 0;
+    enum shm_status outcome = shm_freeze(op, &held);
+    /* Under load some lane is nearly always in use, but only briefly, and no holder waits for us.
+     */
+    for (int64_t until = shm_now() + 20 * SHM_MS; outcome == SHM_BUSY && shm_now() < until;) {
+        shm_lock_sleep(op->busy, until);
+        outcome = shm_freeze(op, &held);
+    }
+    if (outcome == SHM_OK)
+        outcome = shm_check(op, finding);
+    shm_thaw(op, held);
+    return outcome;
+}
+
+int tstage_check(tstage_client *client, int64_t timeout_ns)
+{
+    int status = client_enter(client);
+    if (status != TSTAGE_OK)
+        return status;
+    link_will_block(&client->link);
+    struct shm_text finding = {""};
+    struct call call;
+    call_init(&call, client, NULL, timeout_ns);
+    enum shm_status outcome;
+    do {
+        outcome = attempt_check(&call.op, &finding);
+    } while (call_again(&call, outcome == SHM_NO_MEMORY ? SHM_OK : outcome));
+
+    status = call.status;
+    if (outcome == SHM_NO_MEMORY)
+        status = fail(TSTAGE_RESOURCE_EXHAUSTED, "this process has no memory for the check");
+    else if (outcome == SHM_DAMAGED)
+        fail(status, "container '%s' is damaged: %s. Remove it with `tstage rm`", client->container,
+             finding.text);
+    client_leave(client);
+    return status;
+}

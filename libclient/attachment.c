@@ -1,0 +1,173 @@
+/* A process's standing in a container: its slot, its mappings, and its line to whichever broker is
+ * current. */
+#include "client.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* With a client id, resumes that attachment. */
+static int ask_to_attach(const tstage_client *client, struct link *link, uint32_t id,
+                         struct exchange *exchange)
+{
+    exchange_init(exchange, SHM_ASK_ATTACH, client->container);
+    exchange->request.instance = id ? client->instance : 0;
+    exchange->request.client = id;
+    exchange->request.place = place_of(client->device);
+    exchange->fd_to_send = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    int status = link_exchange(link, exchange);
+    if (exchange->fd_to_send >= 0)
+        close(exchange->fd_to_send);
+    return status;
+}
+
+/* Takes the descriptor. */
+static int map_region(tstage_client *client, uint32_t number, int fd, uint64_t bytes)
+{
+    void *base = shm_region_mmap(fd, bytes);
+    int cause = errno;
+    close(fd);
+    if (base)
+        shm_space_add(&client->space, number, base, bytes);
+    else if (cause == ENODATA)
+        return fail(TSTAGE_DATA_LOSS,
+                    "a region file of container '%s' has been cut short; remove the container with "
+                    "`tstage rm`",
+                    client->container);
+    else
+        return fail(TSTAGE_RESOURCE_EXHAUSTED, "cannot map a region of %s: %s; check ulimit -v",
+                    shm_bytes_text(bytes).text, strerror(cause));
+    return TSTAGE_OK;
+}
+
+/* A container that is placed as a whole places its clients. */
+static int settle_device(tstage_client *client, uint32_t container_place)
+{
+    struct device home = device_at(container_place);
+    struct device_problem problem;
+    if (client->device.kind == DEVICE_HOST)
+        client->device = home;
+    if (!device_accepts_memory(home, client->device))
+        return fail(TSTAGE_COLOCATION_ERROR,
+                    "container '%s' is on %s and this client asked for %s; leave its device out, "
+                    "or use another container",
+                    client->container, device_name(home), device_name(client->device));
+    if (!device_bind(client->device, &problem))
+        return fail(TSTAGE_COLOCATION_ERROR, "cannot connect on %s: %s",
+                    device_name(client->device), problem.text);
+    client->home = home;
+    return TSTAGE_OK;
+}
+
+int attachment_open(tstage_client *client)
+{
+    struct exchange exchange;
+    int status = link_dial(&client->link, client->link.timeout_ns);
+    if (status == TSTAGE_OK)
+        status = ask_to_attach(client, &client->link, 0, &exchange);
+    if (status == TSTAGE_OK) {
+        client->presence_fd = exchange.fds[1];
+        client->instance = exchange.reply.instance;
+        client->space.client = exchange.reply.client;
+        if (!client->container[0])
+            memcpy(client->container, exchange.reply.container, sizeof(client->container));
+        status = map_region(client, SHM_ROOT_REGION, exchange.fds[0], exchange.reply.bytes);
+    }
+    if (status == TSTAGE_OK)
+        status = settle_device(client, exchange.reply.place);
+    if (status == TSTAGE_OK)
+        client->link.progress = &client->space.root->growth_progress;
+    else
+        attachment_close(client);
+    return status;
+}
+
+void attachment_close(tstage_client *client)
+{
+    client->link.progress = NULL;
+    for (uint32_t index = 0; index < SHM_REGIONS; index++)
+        if (atomic_load_explicit(&client->space.mappings[index].number, memory_order_relaxed))
+            shm_space_unmap(&client->space, index);
+    if (client->link.fd >= 0 && !client->may_hold_more)
+        link_tell(&client->link, SHM_TELL_GOODBYE, 0);
+    attachment_drop_fds(client);
+}
+
+void attachment_drop_fds(tstage_client *client)
+{
+    if (client->link.fd >= 0)
+        close(client->link.fd);
+    if (client->presence_fd >= 0)
+        close(client->presence_fd);
+    client->link.fd = client->presence_fd = -1;
+}
+
+/* The new socket takes the old one's number, on which other threads may be sending notices. */
+static int resume(tstage_client *client)
+{
+    struct link fresh = client->link;
+    struct exchange exchange;
+    fresh.fd = -1;
+    fresh.hooks.interrupted = NULL;
+    int status = link_dial(&fresh, link_answer_time(&fresh));
+    if (status == TSTAGE_OK)
+        status = ask_to_attach(client, &fresh, client->space.client, &exchange);
+    if (status == TSTAGE_OK) {
+        close(exchange.fds[0]);
+        dup3(fresh.fd, client->link.fd, O_CLOEXEC);
+    }
+    if (fresh.fd >= 0)
+        close(fresh.fd);
+    return status;
+}
+
+/* A repeat does no harm. At worst a destroy finds that the last broker had carried it out. */
+int client_ask(tstage_client *client, struct exchange *exchange)
+{
+    int status = link_lock(&client->link, &client->talking);
+    if (status != TSTAGE_OK)
+        return status;
+    status = link_exchange(&client->link, exchange);
+    while (exchange->hung_up && client->presence_fd >= 0) {
+        exchange->hung_up = false;
+        status = resume(client);
+        if (status == TSTAGE_OK)
+            status = link_exchange(&client->link, exchange);
+    }
+    pthread_mutex_unlock(&client->talking);
+    return status;
+}
+
+static int update_mapping(tstage_client *client, uint32_t index)
+{
+    uint32_t live = shm_live_region(client->space.root, index);
+    if (index == SHM_ROOT_REGION || live == atomic_load(&client->space.mappings[index].number))
+        return TSTAGE_OK;
+    shm_space_unmap(&client->space, index);
+    if (live % SHM_REGIONS != index || live == 0)
+        return TSTAGE_OK;
+
+    struct exchange exchange;
+    exchange_init(&exchange, SHM_ASK_REGION, NULL);
+    exchange.request.id = live;
+    int status = client_ask(client, &exchange);
+    if (status == TSTAGE_OK)
+        return map_region(client, live, exchange.fds[0], exchange.reply.bytes);
+    return status == TSTAGE_NOT_FOUND ? TSTAGE_OK : status;
+}
+
+int client_map_regions(tstage_client *client, uint32_t needed)
+{
+    link_will_block(&client->link);
+    pthread_mutex_lock(&client->mapping);
+    int status = update_mapping(client, needed % SHM_REGIONS);
+    /* While the broker is at hand: later calls then do not depend on it. */
+    for (uint32_t index = 0; status == TSTAGE_OK && index < shm_region_limit(client->space.root);
+         index++)
+        if (update_mapping(client, index) != TSTAGE_OK)
+            break;
+    pthread_mutex_unlock(&client->mapping);
+    return status;
+}

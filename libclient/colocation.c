@@ -1,0 +1,43 @@
+/* Applies the rule in device/device.h to an object: a breach is counted, and refused unless the
+ * object only warns. */
+#include "client.h"
+
+static int breach(const struct shm_definition *definition, struct shm_object *shared,
+                  const char *what)
+{
+    if (shared)
+        shm_fetch_add(&shared->foreign_uses, 1);
+    if (definition->flags & TSTAGE_COLOCATION_WARN)
+        return TSTAGE_OK;
+    return fail(TSTAGE_COLOCATION_ERROR,
+                OBJECT_FORMAT " is on %s, but %s, or create it with colocation=\"warn\"",
+                shm_kind_name(definition->kind), definition->name, definition->device, what);
+}
+
+int colocation_check_affinity(const struct shm_definition *definition, struct shm_object *shared)
+{
+    struct device_problem problem;
+    /* One that warns counts the uses that do come from elsewhere, not those that might. */
+    if (definition->flags & TSTAGE_COLOCATION_WARN ||
+        device_accepts_affinity(device_at(definition->place), &problem))
+        return TSTAGE_OK;
+    return breach(definition, shared, problem.text);
+}
+
+int colocation_check_thread(const tstage_object *object)
+{
+    struct device_problem problem;
+    if (device_accepts_thread(object->device, &problem))
+        return TSTAGE_OK;
+    return breach(&object->handle.definition, object->handle.shared, problem.text);
+}
+
+int colocation_check_tensor(const tstage_object *object, const tstage_tensor *tensor)
+{
+    if (tensor->origin == TENSOR_WRAPPED || device_accepts_memory(object->device, tensor->device))
+        return TSTAGE_OK;
+    struct device_problem problem;
+    device_refuse(&problem, "this tensor is on %s; copy it with to(\"%s\")",
+                  device_name(tensor->device), device_name(object->device));
+    return breach(&object->handle.definition, object->handle.shared, problem.text);
+}

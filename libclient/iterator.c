@@ -1,0 +1,215 @@
+/* Iterators are private to their process. Only a reader of a feed has a part in shared memory. */
+#include "client.h"
+
+#include <shm/tables.h>
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* One make. A get that is under way keeps it past the next. */
+struct binding {
+    tstage_object *source; /* entered */
+    struct shm_reader *reader;
+    uint32_t generation;
+    _Atomic uint32_t references;
+    _Atomic bool ended;
+    _Atomic uint64_t skipped;
+};
+
+struct tstage_iterator {
+    tstage_client *client;
+    struct binding *binding; /* under the client's guard */
+    uint32_t count;
+    struct tstage_spec components[];
+};
+
+int tstage_iterator_create(tstage_client *client, const struct tstage_spec *components,
+                           size_t count, tstage_iterator **out)
+{
+    if (!components || count < 1 || count > TSTAGE_MAX_COMPONENTS)
+        return fail(TSTAGE_INVALID_ARGUMENT, "an iterator has from 1 to %d components, not %zu",
+                    TSTAGE_MAX_COMPONENTS, count);
+    for (size_t i = 0; i < count; i++) {
+        const char *problem = shm_declaration_problem(&components[i]);
+        if (problem)
+            return fail(TSTAGE_INVALID_ARGUMENT, "an iterator cannot have a component %s: %s",
+                        shm_spec_text(&components[i]).text, problem);
+    }
+    int status = client_enter(client);
+    if (status != TSTAGE_OK)
+        return status;
+    tstage_iterator *iterator = malloc(sizeof(*iterator) + count * sizeof(*components));
+    if (iterator) {
+        client_reference(client);
+        iterator->client = client;
+        iterator->binding = NULL;
+        iterator->count = (uint32_t)count;
+        memcpy(iterator->components, components, count * sizeof(*components));
+        *out = iterator;
+    }
+    client_leave(client);
+    return iterator ? TSTAGE_OK : fail(TSTAGE_RESOURCE_EXHAUSTED, "this process is out of memory");
+}
+
+static void unbind(struct binding *binding)
+{
+    if (!binding || binding->generation != process_generation ||
+        atomic_fetch_sub(&binding->references, 1) != 1)
+        return;
+    tstage_object *source = binding->source;
+    if (binding->reader &&
+        shm_feed_leave(&source->handle, binding->reader, source->client->space.client)) {
+        /* One attempt: if it fails, the next put drops what we had not taken. */
+        struct shm_op op;
+        shm_op_init(&op, &source->client->space, SHM_PLACE_HOST);
+        shm_feed_prune(&op, &source->handle);
+    }
+    object_leave(source);
+    free(binding);
+}
+
+/* The client's guard keeps a make from freeing the binding between the load and the count. */
+static struct binding *current_binding(const tstage_iterator *iterator)
+{
+    pthread_mutex_lock(&iterator->client->guard);
+    struct binding *binding = iterator->binding;
+    if (binding)
+        atomic_fetch_add(&binding->references, 1);
+    pthread_mutex_unlock(&iterator->client->guard);
+    return binding;
+}
+
+static void rebind(tstage_iterator *iterator, struct binding *binding)
+{
+    pthread_mutex_lock(&iterator->client->guard);
+    struct binding *old = iterator->binding;
+    iterator->binding = binding;
+    pthread_mutex_unlock(&iterator->client->guard);
+    unbind(old);
+}
+
+static int check_source(const tstage_iterator *iterator, const tstage_object *source,
+                        uint32_t shard, uint32_t shard_count)
+{
+    const struct shm_definition *definition = &source->handle.definition;
+    if (definition->kind == TSTAGE_MAP && !(definition->flags & TSTAGE_ORDERED))
+        return fail(TSTAGE_INVALID_ARGUMENT,
+                    OBJECT_FORMAT " has no order to iterate in; create it as ordered",
+                    OBJECT_NAMED(source));
+    if (shard >= shard_count)
+        return fail(TSTAGE_INVALID_ARGUMENT,
+                    "there is no shard (%" PRIu32 ", %" PRIu32
+                    "): the first number must be below the second",
+                    shard, shard_count);
+    if (shard_count > 1 && definition->kind != TSTAGE_FEED)
+        return fail(TSTAGE_INVALID_ARGUMENT,
+                    OBJECT_FORMAT " has no shards, for its iterators compete; use a feed",
+                    OBJECT_NAMED(source));
+    if (definition->component_count != iterator->count)
+        return fail(TSTAGE_INVALID_ARGUMENT,
+                    OBJECT_FORMAT " has %" PRIu32 " components, and the iterator %" PRIu32,
+                    OBJECT_NAMED(source), definition->component_count, iterator->count);
+    for (uint32_t i = 0; i < iterator->count; i++)
+        if (!shm_specs_agree(&definition->components[i], &iterator->components[i]))
+            return fail(TSTAGE_INVALID_ARGUMENT,
+                        OBJECT_FORMAT " has %s at index %" PRIu32 ", and the iterator %s",
+                        OBJECT_NAMED(source), shm_spec_text(&definition->components[i]).text, i,
+                        shm_spec_text(&iterator->components[i]).text);
+    return atomic_load(&iterator->client->closed) ? client_closed_error(iterator->client)
+                                                  : colocation_admit(source);
+}
+
+int tstage_iterator_make(tstage_iterator *iterator, tstage_object *source, uint32_t shard,
+                         uint32_t shard_count, int64_t timeout_ns)
+{
+    int status = iterator ? object_enter(source, ANY_TABLE)
+                          : fail(TSTAGE_INVALID_ARGUMENT, "the iterator is NULL");
+    if (status != TSTAGE_OK)
+        return status;
+    struct binding *binding = malloc(sizeof(*binding));
+    if (!binding) {
+        object_leave(source);
+        return fail(TSTAGE_RESOURCE_EXHAUSTED, "this process is out of memory");
+    }
+    *binding =
+        (struct binding){.source = source, .generation = process_generation, .references = 1};
+
+    struct call call;
+    call_init(&call, source->client, source, timeout_ns);
+    status = check_source(iterator, source, shard, shard_count);
+    if (status == TSTAGE_OK && source->handle.definition.kind == TSTAGE_FEED)
+        status = CALL_RUN(
+            &call, shm_feed_join(&call.op, &source->handle, shard, shard_count, &binding->reader));
+    else if (status == TSTAGE_OK)
+        status = CALL_RUN(&call, shm_is_destroyed(&source->handle) ? SHM_DESTROYED : SHM_OK);
+    if (status == TSTAGE_OK)
+        rebind(iterator, binding);
+    else
+        unbind(binding);
+    return status;
+}
+
+static enum shm_status attempt_feed_get(struct call *call, struct shm_read *read)
+{
+    return shm_feed_get(&call->op, &call->object->handle, call->reader, read);
+}
+
+static int read_next(const tstage_iterator *iterator, struct binding *binding, tstage_tensor **out,
+                     size_t count, int64_t timeout_ns)
+{
+    tstage_object *source = binding->source;
+    if (binding->generation != process_generation)
+        return fail(TSTAGE_FAILED_PRECONDITION,
+                    "this iterator was made in the parent process; make it again here");
+    if (atomic_load(&iterator->client->closed))
+        return client_closed_error(iterator->client);
+    struct call call;
+    call_init(&call, source->client, source, timeout_ns);
+    call.reader = binding->reader;
+    /* The end lasts, even if the source is destroyed afterwards. */
+    if (atomic_load(&binding->ended))
+        return CALL_RUN(&call, SHM_END);
+
+    uint32_t kind = source->handle.definition.kind;
+    read_attempt *attempt = kind == TSTAGE_FEED  ? attempt_feed_get
+                            : kind == TSTAGE_MAP ? attempt_map_pop
+                                                 : attempt_queue_get;
+    int status = table_read(&call, NULL, iterator->components, attempt, out, count);
+    if (status == TSTAGE_END_OF_SEQUENCE)
+        atomic_store(&binding->ended, true);
+    if (binding->reader)
+        atomic_store_explicit(&binding->skipped, shm_load(&binding->reader->skipped),
+                              memory_order_relaxed);
+    return status;
+}
+
+int tstage_iterator_get_next(tstage_iterator *iterator, tstage_tensor **out, size_t count,
+                             int64_t timeout_ns)
+{
+    if (!iterator)
+        return fail(TSTAGE_INVALID_ARGUMENT, "the iterator is NULL");
+    struct binding *binding = current_binding(iterator);
+    if (!binding)
+        return fail(TSTAGE_FAILED_PRECONDITION, "this iterator has no source yet; call make first");
+    int status = read_next(iterator, binding, out, count, timeout_ns);
+    unbind(binding);
+    return status;
+}
+
+uint64_t tstage_iterator_skipped(const tstage_iterator *iterator)
+{
+    struct binding *binding = current_binding(iterator);
+    uint64_t skipped = binding ? atomic_load(&binding->skipped) : 0;
+    unbind(binding);
+    return skipped;
+}
+
+void tstage_iterator_release(tstage_iterator *iterator)
+{
+    if (!iterator)
+        return;
+    rebind(iterator, NULL);
+    client_unreference(iterator->client);
+    free(iterator);
+}

@@ -1,0 +1,276 @@
+/* Finding a broker, and one request and its reply. */
+#include "client.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <time.h>
+#include <unistd.h>
+
+#define DEFAULT_TIMEOUT (5 * SHM_SECOND)
+#define DIAL_INTERVAL_MS 10
+#define POLL_SLICE_MS 250
+
+static struct shm_text quoted_path(const struct link *link)
+{
+    return shm_quote(link->address.sun_path);
+}
+
+/* Absolute if it fits, so that the path still works after a chdir, and in another process. */
+static int set_path(struct link *link, const char *path)
+{
+    char *room = link->address.sun_path;
+    size_t size = sizeof(link->address.sun_path);
+    if (strlen(path) >= size)
+        return fail(TSTAGE_INVALID_ARGUMENT,
+                    "the socket's path has %zu bytes, and Linux allows %zu: %s", strlen(path),
+                    size - 1, shm_quote(path).text);
+    size_t used = path[0] != '/' && getcwd(room, size - strlen(path) - 1) ? strlen(room) : 0;
+    snprintf(room + used, size - used, "%s%s", used ? "/" : "", path);
+    return TSTAGE_OK;
+}
+
+int link_init(struct link *link, const struct tstage_connect_opts *opts)
+{
+    *link = (struct link){.fd = -1,
+                          .address.sun_family = AF_UNIX,
+                          .timeout_ns = opts->timeout_ns ? opts->timeout_ns : DEFAULT_TIMEOUT};
+    if (opts->hooks)
+        link->hooks = *opts->hooks;
+    const char *path = opts->socket ? opts->socket : secure_getenv("TSTAGE_SOCKET");
+    if (opts->socket && !path[0])
+        return fail(TSTAGE_INVALID_ARGUMENT, "the socket's path is empty");
+    return path && path[0] ? set_path(link, path) : TSTAGE_OK;
+}
+
+/* Returns 0 or an errno. */
+static int try_connect(struct link *link)
+{
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd >= 0 && connect(fd, (struct sockaddr *)&link->address, sizeof(link->address)) == 0) {
+        link->fd = fd;
+        return 0;
+    }
+    int cause = errno;
+    if (fd >= 0)
+        close(fd);
+    return cause;
+}
+
+static bool may_yet_appear(int cause)
+{
+    return cause == ENOENT || cause == ECONNREFUSED || cause == EAGAIN;
+}
+
+/* Anyone can make a folder in /tmp, so a broker there has to prove that it is ours. */
+static int try_default_sockets(struct link *link)
+{
+    int cause = set_path(link, shm_user_socket().text) == TSTAGE_OK ? try_connect(link) : ENOENT;
+    struct ucred broker;
+    socklen_t length = sizeof(broker);
+    if (cause == 0 && (getsockopt(link->fd, SOL_SOCKET, SO_PEERCRED, &broker, &length) < 0 ||
+                       (broker.uid != geteuid() && broker.uid != 0))) {
+        close(link->fd);
+        link->fd = -1;
+        return EPERM;
+    }
+    if (!may_yet_appear(cause))
+        return cause;
+    set_path(link, SHM_SYSTEM_SOCKET);
+    return try_connect(link);
+}
+
+static int explain_no_broker(const struct link *link, bool searched, int cause)
+{
+    if (cause == EPERM)
+        return fail(TSTAGE_PERMISSION_DENIED,
+                    "the broker on %s is another user's; set $TSTAGE_SOCKET to one that you trust",
+                    quoted_path(link).text);
+    if (cause == EACCES)
+        return fail(TSTAGE_PERMISSION_DENIED,
+                    "the broker on %s is not open to user %u; join its --group, or start your own "
+                    "with `tstaged`",
+                    quoted_path(link).text, geteuid());
+    if (cause == EMFILE || cause == ENFILE)
+        return fail(TSTAGE_RESOURCE_EXHAUSTED, "cannot open a socket: %s; raise ulimit -n",
+                    strerror(cause));
+    return fail(TSTAGE_UNAVAILABLE,
+                "no broker is listening on %s%s%s (%s); start `tstaged`, or run the job under "
+                "`tstage run --`",
+                searched ? shm_quote(shm_user_socket().text).text : "", searched ? " or " : "",
+                quoted_path(link).text, strerror(cause));
+}
+
+int link_dial(struct link *link, int64_t wait_ns)
+{
+    bool searching = !link->address.sun_path[0];
+    int64_t deadline = shm_deadline(shm_now(), wait_ns);
+    link_will_block(link);
+    for (;;) {
+        int cause = searching ? try_default_sockets(link) : try_connect(link);
+        if (cause == 0)
+            return TSTAGE_OK;
+        if (!may_yet_appear(cause) || shm_now() >= deadline)
+            return explain_no_broker(link, searching, cause);
+        poll(NULL, 0, DIAL_INTERVAL_MS);
+        if (link_interrupted(link))
+            return fail(TSTAGE_INTERRUPTED, "interrupted while waiting for a broker");
+    }
+}
+
+void exchange_init(struct exchange *exchange, enum shm_request_type type, const char *name)
+{
+    exchange->request = (struct shm_request){
+        .protocol = SHM_PROTOCOL_VERSION, .layout = SHM_LAYOUT_VERSION, .type = type};
+    if (name)
+        snprintf(exchange->request.name, sizeof(exchange->request.name), "%s", name);
+    exchange->fd_to_send = -1;
+    exchange->interruptible = false;
+    exchange->hung_up = false;
+    exchange->answered = false;
+}
+
+void link_tell(const struct link *link, enum shm_request_type type, uint64_t id)
+{
+    struct shm_request notice = {
+        .protocol = SHM_PROTOCOL_VERSION, .layout = SHM_LAYOUT_VERSION, .type = type, .id = id};
+    send(link->fd, &notice, sizeof(notice), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+/* The time that the broker has to answer, which starts again whenever it shows progress. */
+struct patience {
+    int64_t allowed, ends;
+    uint64_t progress;
+};
+
+int64_t link_answer_time(const struct link *link)
+{
+    return link->timeout_ns > DEFAULT_TIMEOUT ? link->timeout_ns : DEFAULT_TIMEOUT;
+}
+
+static struct patience patience_begin(const struct link *link)
+{
+    int64_t allowed = link_answer_time(link);
+    return (struct patience){allowed, shm_deadline(shm_now(), allowed),
+                             link->progress ? shm_load(link->progress) : 0};
+}
+
+static int patience_check(const struct link *link, struct patience *patience)
+{
+    if (link->progress && shm_load(link->progress) != patience->progress)
+        *patience = patience_begin(link);
+    if (shm_now() < patience->ends)
+        return TSTAGE_OK;
+    return fail(TSTAGE_UNAVAILABLE,
+                "the broker on %s has not answered for %lld s; it may be stopped",
+                quoted_path(link).text, (long long)(patience->allowed / SHM_SECOND));
+}
+
+int link_lock(const struct link *link, pthread_mutex_t *mutex)
+{
+    link_will_block(link);
+    struct patience patience = patience_begin(link);
+    int status = TSTAGE_OK;
+    for (struct timespec until; status == TSTAGE_OK; status = patience_check(link, &patience)) {
+        clock_gettime(CLOCK_REALTIME, &until);
+        until.tv_sec++;
+        if (pthread_mutex_timedlock(mutex, &until) == 0)
+            break;
+    }
+    return status;
+}
+
+union control {
+    struct cmsghdr header;
+    char space[CMSG_SPACE(SHM_MESSAGE_FDS * sizeof(int))];
+};
+
+static ssize_t send_request(const struct link *link, struct exchange *exchange)
+{
+    union control control;
+    memset(&control, 0, sizeof(control));
+    struct iovec part = {&exchange->request, sizeof(exchange->request)};
+    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
+    if (exchange->fd_to_send >= 0) {
+        message.msg_control = &control;
+        message.msg_controllen = CMSG_SPACE(sizeof(int));
+        control.header.cmsg_level = SOL_SOCKET;
+        control.header.cmsg_type = SCM_RIGHTS;
+        control.header.cmsg_len = CMSG_LEN(sizeof(int));
+        memcpy(CMSG_DATA(&control.header), &exchange->fd_to_send, sizeof(int));
+    }
+    return sendmsg(link->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+/* Sets exchange->answered for the awaited reply, and drops the late one of an earlier request. */
+static ssize_t receive_reply(const struct link *link, struct exchange *exchange)
+{
+    union control control;
+    struct shm_reply *reply = &exchange->reply;
+    memset(reply, 0, sizeof(*reply));
+    struct iovec part = {reply, sizeof(*reply)};
+    struct msghdr message = {.msg_iov = &part,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof(control)};
+    ssize_t length = recvmsg(link->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    if (length <= 0)
+        return length;
+
+    const struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    memset(exchange->fds, -1, sizeof(exchange->fds));
+    if (header && header->cmsg_type == SCM_RIGHTS)
+        memcpy(exchange->fds, CMSG_DATA(header),
+               shm_min(header->cmsg_len - CMSG_LEN(0), sizeof(exchange->fds)));
+    reply->error[sizeof(reply->error) - 1] = reply->container[SHM_MAX_CONTAINER_NAME] = '\0';
+    if (message.msg_flags & MSG_CTRUNC) {
+        reply->status = TSTAGE_RESOURCE_EXHAUSTED;
+        snprintf(reply->error, sizeof(reply->error),
+                 "this process cannot open another file; raise ulimit -n");
+    }
+    exchange->answered = reply->serial == exchange->request.serial;
+    for (int i = 0; i < SHM_MESSAGE_FDS; i++)
+        if (exchange->fds[i] >= 0 && (!exchange->answered || reply->status != TSTAGE_OK))
+            close(exchange->fds[i]);
+    return length;
+}
+
+int link_exchange(struct link *link, struct exchange *exchange)
+{
+    link_will_block(link);
+    struct patience patience = patience_begin(link);
+    exchange->request.serial = ++link->serial;
+    exchange->answered = false;
+    for (bool sent = false; !exchange->answered;) {
+        ssize_t result = sent ? receive_reply(link, exchange) : send_request(link, exchange);
+        if (result > 0) {
+            sent = true;
+            continue;
+        }
+        exchange->hung_up =
+            result == 0 || errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN;
+        if (exchange->hung_up)
+            return fail(TSTAGE_UNAVAILABLE,
+                        "the broker on %s has gone; hand-offs go on, but new names and memory need "
+                        "a broker",
+                        quoted_path(link).text);
+        if (errno != EAGAIN && errno != EINTR)
+            return fail(TSTAGE_UNAVAILABLE, "cannot reach the broker on %s: %s",
+                        quoted_path(link).text, strerror(errno));
+
+        struct pollfd wanted = {.fd = link->fd, .events = sent ? POLLIN : POLLOUT};
+        if (poll(&wanted, 1, POLL_SLICE_MS) > 0)
+            continue;
+        if (exchange->interruptible && link_interrupted(link))
+            return fail(TSTAGE_INTERRUPTED, "interrupted while waiting for the broker");
+        int status = patience_check(link, &patience);
+        if (status != TSTAGE_OK)
+            return status;
+    }
+    return exchange->reply.status == TSTAGE_OK
+               ? TSTAGE_OK
+               : fail(exchange->reply.status, "%s", exchange->reply.error);
+}

@@ -1,0 +1,59 @@
+client_sources = files(
+  'admin.c',
+  'attachment.c',
+  'call.c',
+  'client.c',
+  'colocation.c',
+  'copy.c',
+  'error.c',
+  'explain.c',
+  'iterator.c',
+  'link.c',
+  'lock.c',
+  'object.c',
+  'private_broker.c',
+  'tables.c',
+  'tensor.c',
+  'variable.c',
+)
+public_includes = include_directories('include')
+
+tstage_static = static_library(
+  'tstage_static',
+  client_sources,
+  dependencies: [shm_dep, device_dep, threads_dep],
+  gnu_symbol_visibility: 'hidden',
+  pic: true,
+)
+tstage_static_dep = declare_dependency(
+  link_with: tstage_static,
+  include_directories: public_includes,
+  dependencies: threads_dep,
+)
+
+if not get_option('python')
+  # Never unloaded, because it registers fork handlers and hands out static strings.
+  tstage_lib = shared_library(
+    'tstage',
+    objects: tstage_static.extract_all_objects(recursive: false),
+    link_with: [shm_lib, device_lib],
+    dependencies: threads_dep,
+    link_args: [
+      '-Wl,--version-script=' + meson.current_source_dir() / 'tstage.map',
+      '-Wl,-z,nodelete',
+      '-Wl,-Bsymbolic-functions',
+    ],
+    link_depends: 'tstage.map',
+    version: '0.1.0',
+    soversion: '0',
+    install: true,
+  )
+  tstage_dep = declare_dependency(link_with: tstage_lib, include_directories: public_includes)
+
+  install_headers('include/tstage.h')
+  import('pkgconfig').generate(
+    name: 'tstage',
+    description: 'Hand tensors between processes through shared memory',
+    libraries: ['-L${libdir}', '-ltstage'],
+  )
+endif

@@ -1,0 +1,245 @@
+/* Tensor handles. They are recycled, so that a warm hand-off calls no malloc. */
+#include "client.h"
+
+#include <shm/alloc.h>
+#include <shm/holders.h>
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+int tensors_obtain(tstage_client *client, tstage_tensor **out, size_t count)
+{
+    int status = client_lock_attached(client);
+    if (status != TSTAGE_OK)
+        return status;
+    size_t obtained = 0;
+    for (; obtained < count; obtained++) {
+        tstage_tensor *tensor = client->spare_tensors;
+        if (tensor)
+            client->spare_tensors = tensor->next_spare;
+        else if (!(tensor = malloc(sizeof(*tensor))))
+            break;
+        tensor->client = client;
+        tensor->generation = process_generation;
+        atomic_init(&tensor->references, 1);
+        atomic_init(&tensor->state, TENSOR_LIVE);
+        tensor->origin = TENSOR_WRAPPED;
+        tensor->cell = NULL;
+        out[obtained] = tensor;
+    }
+    client->users += obtained;
+    pthread_mutex_unlock(&client->guard);
+    if (obtained == count)
+        return TSTAGE_OK;
+    while (obtained > 0)
+        tstage_tensor_release(out[--obtained]);
+    return fail(TSTAGE_RESOURCE_EXHAUSTED, "this process is out of memory");
+}
+
+void tensor_bind(tstage_tensor *tensor, struct shm_block *block, enum tensor_origin origin)
+{
+    tensor->origin = origin;
+    tensor->readonly = false;
+    tensor->block = block;
+    tensor->data = shm_block_payload(block);
+    tensor->nbytes = shm_load(&block->nbytes);
+    tensor->device = device_at(shm_load(&block->place));
+    shm_tensor_spec(block, &tensor->spec);
+}
+
+static void let_go(tstage_tensor *tensor)
+{
+    if (tensor->origin == TENSOR_VARIABLE)
+        object_leave(tensor->variable);
+    bool owned = tensor->origin == TENSOR_OWNED &&
+                 atomic_load_explicit(&tensor->state, memory_order_relaxed) != TENSOR_SPENT;
+    if (owned)
+        shm_block_release(tensor->block);
+    else if (tensor->cell)
+        shm_cell_release(tensor->cell);
+    else
+        return;
+    struct shm_event *released = &tensor->client->space.root->released;
+    if (shm_event_has_sleepers(released))
+        shm_event_notify(released);
+}
+
+void tstage_tensor_release(tstage_tensor *tensor)
+{
+    if (!tensor || tensor->generation != process_generation)
+        return;
+    /* The only reference cannot be shared meanwhile, which spares an atomic operation. */
+    if (atomic_load_explicit(&tensor->references, memory_order_acquire) != 1 &&
+        atomic_fetch_sub(&tensor->references, 1) != 1)
+        return;
+    let_go(tensor);
+    tstage_client *client = tensor->client;
+    pthread_mutex_lock(&client->guard);
+    tensor->next_spare = client->spare_tensors;
+    client->spare_tensors = tensor;
+    client_leave_and_unlock(client);
+}
+
+tstage_tensor *tstage_tensor_retain(tstage_tensor *tensor)
+{
+    /* [view] sequentially consistent: a put either counts this view, or keeps the data from it. */
+    atomic_fetch_add(&tensor->references, 1);
+    return tensor;
+}
+
+int tensor_check_live(const tstage_tensor *tensor)
+{
+    if (!tensor)
+        return fail(TSTAGE_INVALID_ARGUMENT, "a tensor is NULL");
+    if (atomic_load(&tensor->state) != TENSOR_LIVE)
+        return fail(TSTAGE_FAILED_PRECONDITION,
+                    "this %s tensor is spent: a put has moved it. Allocate another",
+                    shm_spec_text(&tensor->spec).text);
+    return TSTAGE_OK;
+}
+
+int tensor_check_spec(const struct tstage_spec *spec, uint64_t *nbytes)
+{
+    if (!spec)
+        return fail(TSTAGE_INVALID_ARGUMENT, "the spec is NULL");
+    const char *problem = shm_tensor_problem(spec, nbytes);
+    return problem ? fail(TSTAGE_INVALID_ARGUMENT, "there can be no tensor %s: %s",
+                          shm_spec_text(spec).text, problem)
+                   : TSTAGE_OK;
+}
+
+int block_alloc(struct call *call, const struct tstage_spec *spec, uint64_t nbytes,
+                struct device device, struct shm_block **out)
+{
+    if (nbytes > SHM_MAX_TENSOR_BYTES)
+        return fail(TSTAGE_RESOURCE_EXHAUSTED,
+                    "a tensor %s would have %" PRIu64 " bytes, and the most is %s",
+                    shm_spec_text(spec).text, nbytes, shm_bytes_text(SHM_MAX_TENSOR_BYTES).text);
+    int status = CALL_RUN(call, shm_tensor_alloc(&call->op, spec, nbytes, place_of(device), out));
+    if (status == TSTAGE_RESOURCE_EXHAUSTED || status == TSTAGE_UNAVAILABLE)
+        fail(status, "no memory on %s for %s (%" PRIu64 " bytes): %s", device_name(device),
+             shm_spec_text(spec).text, nbytes, tstage_last_error());
+    return status;
+}
+
+int tstage_tensor_alloc(tstage_client *client, const struct tstage_spec *spec,
+                        const struct tstage_tensor_opts *opts, tstage_tensor **out)
+{
+    struct tstage_tensor_opts options = {0};
+    uint64_t nbytes = 0;
+    tstage_tensor *tensor;
+    int status = opts ? read_options(&options, sizeof(options), opts) : TSTAGE_OK;
+    if (status == TSTAGE_OK)
+        status = tensor_check_spec(spec, &nbytes);
+    if (status == TSTAGE_OK)
+        status = tensors_obtain(client, &tensor, 1);
+    if (status != TSTAGE_OK)
+        return status;
+
+    struct device device = client->device;
+    struct shm_block *block;
+    struct call call;
+    call_init(&call, client, NULL, options.timeout_ns);
+    call.may_wait_for_memory = true;
+    if (options.device)
+        status = client_choose_device(client, options.device, &device);
+    if (status == TSTAGE_OK)
+        status = block_alloc(&call, spec, nbytes, device, &block);
+    if (status != TSTAGE_OK) {
+        tstage_tensor_release(tensor);
+        return status;
+    }
+    tensor_bind(tensor, block, TENSOR_OWNED);
+    *out = tensor;
+    return TSTAGE_OK;
+}
+
+int tstage_tensor_wrap(tstage_client *client, const struct tstage_spec *spec, const void *data,
+                       const int64_t *strides, tstage_tensor **out)
+{
+    uint64_t nbytes = 0;
+    tstage_tensor *tensor;
+    int status = tensor_check_spec(spec, &nbytes);
+    if (status == TSTAGE_OK && !data && nbytes > 0)
+        status = fail(TSTAGE_INVALID_ARGUMENT, "the data to wrap is NULL");
+    if (status == TSTAGE_OK)
+        status = tensors_obtain(client, &tensor, 1);
+    if (status != TSTAGE_OK)
+        return status;
+
+    tensor->readonly = true;
+    tensor->device = device_of_node(DEVICE_NO_NODE);
+    tensor->data = (char *)data;
+    tensor->nbytes = nbytes;
+    tensor->spec = *spec;
+    int64_t step = (int64_t)shm_dtype_size(spec->dtype);
+    for (int32_t axis = spec->rank - 1; axis >= 0; step *= spec->shape[axis--])
+        tensor->strides[axis] = strides ? strides[axis] : step;
+    *out = tensor;
+    return TSTAGE_OK;
+}
+
+int tstage_tensor_copy(tstage_client *client, const tstage_tensor *source,
+                       const struct tstage_tensor_opts *opts, tstage_tensor **out)
+{
+    int status = tensor_check_live(source);
+    if (status == TSTAGE_OK)
+        status = tstage_tensor_alloc(client, &source->spec, opts, out);
+    if (status == TSTAGE_OK)
+        copy_elements(client, (*out)->data, source->nbytes, source);
+    return status;
+}
+
+int tstage_tensor_write(tstage_tensor *target, uint64_t offset, const tstage_tensor *source)
+{
+    int status = tensor_check_live(target);
+    if (status == TSTAGE_OK)
+        status = tensor_check_live(source);
+    if (status != TSTAGE_OK)
+        return status;
+    if (target->readonly)
+        return fail(TSTAGE_FAILED_PRECONDITION,
+                    "this tensor is read-only, for others may be reading it; write to a copy");
+    if (offset > target->nbytes || source->nbytes > target->nbytes - offset)
+        return fail(TSTAGE_INVALID_ARGUMENT,
+                    "%" PRIu64 " bytes at offset %" PRIu64 " do not fit a tensor of %" PRIu64,
+                    source->nbytes, offset, target->nbytes);
+    copy_elements(target->client, target->data + offset, target->nbytes, source);
+    return TSTAGE_OK;
+}
+
+bool tstage_tensor_spent(const tstage_tensor *tensor)
+{
+    return atomic_load(&tensor->state) == TENSOR_SPENT;
+}
+
+void *tstage_tensor_data(const tstage_tensor *tensor)
+{
+    /* [view] pairs with the claim in a put. */
+    return atomic_load(&tensor->state) == TENSOR_LIVE ? tensor->data : NULL;
+}
+
+const struct tstage_spec *tstage_tensor_spec(const tstage_tensor *tensor)
+{
+    return &tensor->spec;
+}
+
+uint64_t tstage_tensor_nbytes(const tstage_tensor *tensor)
+{
+    return tensor->nbytes;
+}
+
+bool tstage_tensor_readonly(const tstage_tensor *tensor)
+{
+    return tensor->readonly;
+}
+
+const char *tstage_tensor_device(const tstage_tensor *tensor)
+{
+    return device_name(tensor->device);
+}
+
+const tstage_object *tstage_tensor_variable(const tstage_tensor *tensor)
+{
+    return tensor->origin == TENSOR_VARIABLE ? tensor->variable : NULL;
+}
