@@ -175,7 +175,7 @@ PyType_Spec lock_spec = {
 
 static PyObject *mutex_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    return object_open(type, args, tstage_mutex_open);
+    return object_new(type, args, tstage_mutex_open);
 }
 
 static PyObject *mutex_lock(struct resource *self, PyObject *const *args, Py_ssize_t nargs,

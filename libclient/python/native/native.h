@@ -227,7 +227,7 @@ extern PyTypeObject *object_type, *lock_type;
 typedef int object_opener(tstage_client *, const char *, const struct tstage_object_opts *,
                           tstage_object **);
 /* The __new__(client, name, definition) of each kind. */
-PyObject *object_open(PyTypeObject *type, PyObject *args, object_opener *opener);
+PyObject *object_new(PyTypeObject *type, PyObject *args, object_opener *opener);
 /* Takes over `handle`, even when it fails. The lock keeps `origin`, a mutex or a client, alive. */
 PyObject *lock_take(PyObject *origin, tstage_lock *handle);
 

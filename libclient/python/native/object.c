@@ -10,7 +10,7 @@ static void give_up_object(void *handle)
     tstage_object_close(handle);
 }
 
-PyObject *object_open(PyTypeObject *type, PyObject *args, object_opener *opener)
+PyObject *object_new(PyTypeObject *type, PyObject *args, object_opener *opener)
 {
     struct client *client;
     PyObject *name, *fields;

@@ -166,7 +166,7 @@ static PyObject *table_finish(struct resource *self, PyObject *const *args, Py_s
 
 static PyObject *map_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    return object_open(type, args, tstage_map_open);
+    return object_new(type, args, tstage_map_open);
 }
 
 static PyObject *map_put(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
@@ -274,7 +274,7 @@ PyType_Spec map_spec = {
 
 static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    return object_open(type, args, tstage_queue_open);
+    return object_new(type, args, tstage_queue_open);
 }
 
 static PyObject *queue_put(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
@@ -336,7 +336,7 @@ PyType_Spec queue_spec = {
 
 static PyObject *feed_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    return object_open(type, args, tstage_feed_open);
+    return object_new(type, args, tstage_feed_open);
 }
 
 static PyObject *feed_put(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
