@@ -27,6 +27,10 @@ subdir('shm')
 subdir('device')
 subdir('broker')
 subdir('libclient')
+subdir('cli')
+if not get_option('python')
+  subdir('deploy')
+endif
 
 if get_option('python')
   subdir('libclient/python')

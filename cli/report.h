@@ -1,0 +1,12 @@
+/* The page that status prints and top shows. */
+#ifndef TSTAGE_CLI_REPORT_H
+#define TSTAGE_CLI_REPORT_H
+
+#include "reading.h"
+
+#include <stdio.h>
+
+/* Rates and the slow side come from the difference to `before`, which may be empty. */
+void report_print(FILE *out, int columns, const struct reading *now, const struct reading *before);
+
+#endif
