@@ -101,7 +101,7 @@ class _Store(_Table):
         return self._definition.memory_limit
 
 
-class Map(_Store, _native.Map):
+class Map(_native.Map, _Store):
     """Tuples of tensors under int64 keys. Client.map() opens one."""
 
     __slots__ = ()
@@ -113,14 +113,14 @@ class Map(_Store, _native.Map):
         return bool(self._definition.flags & _native.ORDERED)
 
 
-class Queue(_Store, _native.Queue):
+class Queue(_native.Queue, _Store):
     """Tuples of tensors, first in, first out. Client.queue() opens one."""
 
     __slots__ = ()
     __module__ = "tstage"
 
 
-class Feed(_Table, _native.Feed):
+class Feed(_native.Feed, _Table):
     """A stream whose every iterator reads the same stored tuples. Client.feed() opens one."""
 
     __slots__ = ()
@@ -132,7 +132,7 @@ class Feed(_Table, _native.Feed):
         return "skip" if self._definition.flags & _native.SKIP_SLOW else "block"
 
 
-class Mutex(_Named, _native.Mutex):
+class Mutex(_native.Mutex, _Named):
     """A mutex between processes. Client.mutex() opens one."""
 
     __slots__ = ()
@@ -143,7 +143,7 @@ class Mutex(_Named, _native.Mutex):
         raise TypeError("a Mutex is not held by itself; write `with mutex.lock():`")
 
 
-class Iterator(_Tuples, _native.Iterator):
+class Iterator(_native.Iterator, _Tuples):
     """An anonymous reader of a feed, a queue or an ordered map. Client.iterator() creates one."""
 
     __slots__ = ()
