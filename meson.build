@@ -35,3 +35,8 @@ endif
 if get_option('python')
   subdir('libclient/python')
 endif
+
+if get_option('tests')
+  subdir('examples')
+  subdir('tests')
+endif
