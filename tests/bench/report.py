@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import chart
-from harness import Figures, Ratio, Table, built
+from harness import Figures, Ratio, Table
 
 MARKER = "<!-- tests/bench/run all rewrites everything below this line. -->\n"
 
@@ -60,12 +60,12 @@ def markdown(tables: list[Table]) -> str:
 def describe_machine() -> str:
     fields = json.loads(subprocess.check_output(["lscpu", "--json"], env={"LC_ALL": "C"}))["lscpu"]
     cpu = {field["field"]: field["data"] for field in fields}
-    compiler = json.loads(built("meson-info/intro-compilers.json").read_text())["host"]["c"]
+    compiler = subprocess.getoutput("${CC:-cc} --version")
     hypervisor = f" under {cpu['Hypervisor vendor:']}" if "Hypervisor vendor:" in cpu else ""
     return (
         f"Measured on {datetime.datetime.now(datetime.UTC):%Y-%m-%d} with {os.cpu_count()} CPUs of "
         f"{cpu['Model name:']}{hypervisor}, Linux {platform.release().split('-')[0]}\n"
-        f"and {compiler['id']} {compiler['version']}. "
+        f"and {compiler.splitlines()[0]}. "
         f"Reserved hugepages: {Path('/proc/sys/vm/nr_hugepages').read_text().strip()}. "
         f"Load average at the start: {os.getloadavg()[0]:.2f}."
     )

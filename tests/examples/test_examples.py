@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import os
 import re
-import select
 import signal
 import struct
 import subprocess
@@ -89,50 +88,43 @@ def test_bad_data_is_one_line_that_names_the_fault(data, name, change, message):
     assert re.fullmatch(f"error: .*{message}.*\n", done.stderr)
 
 
-def descendants(pid):
-    """Oldest first."""
-    children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-    return [each for child in children for each in (child, *descendants(child))]
+def leaves(pid):
+    """The processes at the ends of a tree; under forkserver, workers are grandchildren."""
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [leaf for child in children for leaf in leaves(int(child))] or [pid]
 
 
 @pytest.fixture
 def job(data):
-    """An endless training run, once batches flow. Afterwards, none of its processes may remain."""
-    with (
-        subprocess.Popen(
-            ["env", "--default-signal=INT", *TRAIN, "--data", data, "--epochs", "10000000"],
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        ) as process,
-        contextlib.ExitStack() as cleanup,
-    ):
-        cleanup.callback(process.kill)
-        progress = b""
-        while not re.search(rb" [1-9]\d+/\d+ ", progress):
-            more = os.read(process.stderr.fileno(), 4096)
-            assert more, progress.decode()
-            progress += more
-        process.family = descendants(process.pid)
-        exits = [os.pidfd_open(pid) for pid in process.family]
-        for fd in exits:
-            cleanup.callback(os.close, fd)
-        yield process
-        survivors = [fd for fd in exits if not select.select([fd], [], [], 10)[0]]
-        for fd in survivors:
-            signal.pidfd_send_signal(fd, signal.SIGKILL)
-        assert not survivors
+    """An endless training run, once batches flow, with its `children` oldest first.
+
+    They all share its stderr, so communicate() returns only when none of them is left.
+    """
+    command = ["env", "--default-signal=INT", *TRAIN, "--data", data, "--epochs", "10000000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
+        try:
+            progress = b""
+            while not re.search(rb" [1-9]\d+/\d+ ", progress):
+                more = os.read(process.stderr.fileno(), 4096)
+                assert more, progress.decode()
+                progress += more
+            process.children = leaves(process.pid)[-5:]
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize(("victim", "name"), [(-5, "relay"), (-4, "loader 0"), (-1, "trainer 1")])
+@pytest.mark.parametrize(("victim", "name"), [(0, "relay"), (1, "loader 0"), (4, "trainer 1")])
 def test_a_killed_process_ends_the_job_with_an_error(job, victim, name):
-    os.kill(job.family[victim], signal.SIGKILL)
+    os.kill(job.children[victim], signal.SIGKILL)
     errors = job.communicate(timeout=30)[1].decode()
     assert job.returncode == 1
     assert f"error: {name} ended early: Killed" in errors
 
 
 def test_a_job_leaves_no_names_behind_and_can_run_again(job, data, client):
-    os.kill(job.family[-1], signal.SIGKILL)
+    os.kill(job.children[-1], signal.SIGKILL)
     job.communicate(timeout=30)
     assert accuracy(run(*TRAIN, "--data", data)) == 100
     assert client.status()["objects"] == []
@@ -146,9 +138,10 @@ def test_ctrl_c_ends_the_job_quietly(job):
 
 
 def test_killing_the_main_process_leaves_nothing_running(job):
-    assert len(job.family) >= 5  # the relay, two loaders and two trainers
+    assert len(job.children) == 5  # the relay, two loaders and two trainers
     job.kill()
-    assert job.wait(timeout=30) == -signal.SIGKILL
+    job.communicate(timeout=30)
+    assert job.returncode == -signal.SIGKILL
 
 
 def test_the_c_example_passes_five_batches():
