@@ -24,7 +24,8 @@ def run_together(jobs: dict[str, tuple[Any, ...]]) -> None:
                 how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
                 raise ChildProcessError(f"{process.name} ended early: {how}")
     finally:
-        for process in running.values():
+        # Last first, so that a reader does not live to complain that its writer has gone.
+        for process in reversed(running.values()):
             process.kill()
             process.join()
 
