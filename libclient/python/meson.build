@@ -38,7 +38,7 @@ py.install_sources(
   'tstage/_broker.py',
   'tstage/_client.py',
   'tstage/_definition.py',
-  'tstage/_dtypes.py',
+  'tstage/_interop.py',
   'tstage/_errors.py',
   'tstage/_native.pyi',
   'tstage/_objects.py',

@@ -199,10 +199,13 @@ def test_threads_may_share_one_iterator(client):
     assert sorted(n for reader in readers for n in reader.result(PATIENCE)) == list(range(1000))
 
 
-def test_a_make_redirects_another_threads_wait(client):
-    iterator, queue = reader_of(client.feed("f", ["int64"])), client.queue("q", ["int64"])
+def test_a_read_that_is_under_way_during_a_make_ends_on_its_own_source(client):
+    feed, queue = client.feed("f", ["int64"]), client.queue("q", ["int64"])
+    iterator = reader_of(feed)
     waiter = in_thread(iterator.get_next)
     until_waiting(client, "f")
     iterator.make(queue, timeout=PATIENCE)
-    queue.put([1])
-    assert plain(waiter.result(PATIENCE)) == [1]
+    feed.put([1])
+    queue.put([2])
+    assert plain(waiter.result(PATIENCE) + iterator.get_next()) == [1, 2]
+    assert status_of(client, "f")["readers"] == []

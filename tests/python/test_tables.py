@@ -236,7 +236,7 @@ def test_a_tuple_can_have_64_components(client):
 def test_declared_shapes_are_enforced(client, declared, accepted, refused):
     queue = client.queue("q", ["uint8"], shapes=[declared])
     for shape in refused:
-        with pytest.raises(tstage.InvalidArgument, match="shape"):
+        with pytest.raises(tstage.InvalidArgument, match=r"takes uint8\[.*not uint8\["):
             queue.put([client.empty(shape, "uint8")])
     for shape in accepted:
         queue.put([client.empty(shape, "uint8")])

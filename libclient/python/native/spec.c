@@ -27,7 +27,7 @@ const struct dtype_codes dtype_codes[DTYPE_END] = {
 };
 
 static PyObject *dtype_names[DTYPE_END];
-static PyObject *name_of_dtype; /* tstage._dtypes.name_of */
+static PyObject *name_of_dtype; /* tstage._interop.name_of */
 static PyObject *known_dtypes;  /* every spelling met so far, to its enum tstage_dtype */
 
 int spec_init(void)
@@ -37,7 +37,7 @@ int spec_init(void)
         if (!dtype_names[dtype])
             return -1;
     }
-    name_of_dtype = import_from("tstage._dtypes", "name_of");
+    name_of_dtype = import_from("tstage._interop", "name_of");
     known_dtypes = name_of_dtype ? PyDict_New() : NULL;
     return known_dtypes ? 0 : -1;
 }

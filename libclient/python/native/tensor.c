@@ -181,11 +181,11 @@ static PyObject *tensor_array(PyObject *self, PyObject *args, PyObject *kwargs)
     PyObject *dtype = Py_None, *copy = Py_None;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|OO:__array__", keywords, &dtype, &copy))
         return NULL;
-    PyObject *view = PyMemoryView_FromObject(self);
-    PyObject *convert = view ? import_from("numpy", copy == Py_True ? "array" : "asarray") : NULL;
-    PyObject *array = convert ? PyObject_CallFunctionObjArgs(convert, view, dtype, NULL) : NULL;
-    Py_XDECREF(convert);
-    Py_XDECREF(view);
+    PyObject *convert = import_from("tstage._interop", "as_numpy");
+    if (!convert)
+        return NULL;
+    PyObject *array = PyObject_CallFunctionObjArgs(convert, self, dtype, copy, NULL);
+    Py_DECREF(convert);
     return array;
 }
 

@@ -1,6 +1,8 @@
-"""Reads the dtypes of NumPy and torch without importing either."""
+"""What the extension needs of NumPy and torch, without depending on either."""
 
+import importlib
 import sys
+from typing import Any
 
 from tstage._errors import InvalidArgument
 
@@ -37,3 +39,9 @@ def name_of(dtype: object) -> str:
     raise InvalidArgument(
         f"a dtype is a name such as 'float32', or a NumPy or torch dtype, not {dtype!r}"
     )
+
+
+def as_numpy(tensor: Any, dtype: object, copy: bool | None) -> Any:
+    """Tensor.__array__. NumPy 1 has no copy=None."""
+    view, numpy = memoryview(tensor), importlib.import_module("numpy")
+    return numpy.asarray(view, dtype) if copy is None else numpy.array(view, dtype, copy=copy)
