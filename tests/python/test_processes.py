@@ -78,7 +78,7 @@ def test_separate_producers_fill_each_tuple_for_a_reader_that_goes_in_order(clie
     assert received == [[key, 2 * key] for key in range(500)]
 
 
-def test_threads_that_race_to_put_and_view_one_tensor_move_it_once(client):
+def test_threads_that_race_to_put_one_tensor_move_it_once(client):
     queue = client.queue("q", ["int64"], capacity=1)
     queue.put([0])
     x = filled(client, 7)
@@ -160,6 +160,7 @@ def test_an_inherited_lock_or_iterator_cannot_be_used_in_the_child(client, peer)
     lock.consume()
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_fork_is_safe_while_other_threads_are_in_calls(client, peer):
     busy, result = client.queue("busy", ["int64"], capacity=1), client.queue("result", ["int64"])
 

@@ -90,9 +90,11 @@ static int learn_dtype(PyObject *spelling, int32_t *dtype)
 
 static int parse_dtype(PyObject *spelling, int32_t *dtype)
 {
-    PyObject *code = PyDict_GetItem(known_dtypes, spelling);
-    if (!code)
+    PyObject *code = PyDict_GetItemWithError(known_dtypes, spelling);
+    if (!code) {
+        PyErr_Clear(); /* what cannot be hashed is no dtype, and gets that message */
         return learn_dtype(spelling, dtype);
+    }
     *dtype = (int32_t)PyLong_AsLong(code);
     return 0;
 }
