@@ -57,6 +57,9 @@ static void run_pairs(const struct trial *trial, int pairs, uint64_t bytes, role
 
 /* ---- Hand-off: half of a round trip between two processes that never sleep ---- */
 
+/* The first few wait for the container to grow, which can outlast a warm-up set by time alone. */
+#define MIN_ROUND_TRIPS 32
+
 static void expect_echo(uint64_t value)
 {
     if (channel->receive(BACK) != value)
@@ -76,7 +79,7 @@ static void ping(uint64_t duration_ns, bool measuring)
         if (measuring)
             record(now - previous);
         previous = now;
-    } while (previous < end);
+    } while (previous < end || value <= MIN_ROUND_TRIPS);
     expect_echo(value);
     channel->send(OUT, STOP);
 }

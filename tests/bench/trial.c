@@ -175,7 +175,8 @@ static int compare(const void *a, const void *b)
 static double percentile(uint64_t *values, size_t count, size_t percent)
 {
     qsort(values, count, sizeof(*values), compare);
-    return (double)values[count * percent / 100];
+    size_t rank = count * percent / 100;
+    return (double)values[rank];
 }
 
 double median_step_ns(size_t group)
