@@ -10,6 +10,7 @@ if meson.version().version_compare('>=1.3')
       'native/client.c',
       'native/dlpack.c',
       'native/errors.c',
+      'native/gather.c',
       'native/iterator.c',
       'native/lock.c',
       'native/module.c',
@@ -37,13 +38,31 @@ py.install_sources(
   'tstage/__init__.py',
   'tstage/_broker.py',
   'tstage/_client.py',
+  'tstage/_default_client.py',
   'tstage/_definition.py',
   'tstage/_errors.py',
   'tstage/_interop.py',
   'tstage/_native.pyi',
   'tstage/_objects.py',
+  'tstage/_shared_list.py',
   'tstage/py.typed',
   subdir: 'tstage',
+)
+
+py.install_sources(
+  'tstage/torch/__init__.py',
+  'tstage/torch/_context.py',
+  'tstage/torch/_holdings.py',
+  'tstage/torch/_internals.py',
+  'tstage/torch/_loader.py',
+  'tstage/torch/_packing.py',
+  'tstage/torch/_session.py',
+  'tstage/torch/_share.py',
+  'tstage/torch/_shared_collate.py',
+  'tstage/torch/_shared_loader.py',
+  'tstage/torch/_stacking.py',
+  'tstage/torch/_transport.py',
+  subdir: 'tstage/torch',
 )
 
 # tstage.Broker runs this copy. Where the one on PATH ends up depends on how pip was called.

@@ -36,6 +36,7 @@ static PyObject *module_placement(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef module_functions[] = {
+    {"gather", gather, METH_VARARGS, NULL},
     {"parse_size", module_parse_size, METH_O, NULL},
     {"placement", module_placement, METH_VARARGS, NULL},
     {"start_broker", broker_start, METH_VARARGS, NULL},

@@ -234,6 +234,10 @@ PyObject *lock_take(PyObject *origin, tstage_lock *handle);
 PyObject *broker_start(PyObject *module, PyObject *args);
 PyObject *broker_stop(PyObject *module, PyObject *capsule);
 
+/* ---- gather.c ---- */
+
+PyObject *gather(PyObject *module, PyObject *args);
+
 /* ---- module.c ---- */
 
 /* A new reference to an attribute of one of the package's Python modules. */

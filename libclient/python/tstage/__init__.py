@@ -1,5 +1,9 @@
 """Hand tensors between the processes of one Linux host through shared memory."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from tstage import _native
 from tstage._broker import Broker
 from tstage._client import Client, connect
@@ -19,6 +23,7 @@ from tstage._errors import (
 )
 from tstage._native import Lock, Tensor
 from tstage._objects import Feed, Iterator, Map, Mutex, Queue
+from tstage._shared_list import SharedList
 
 __version__: str = _native.VERSION
 
@@ -41,8 +46,17 @@ __all__ = [
     "PermissionDenied",
     "Queue",
     "ResourceExhausted",
+    "SharedList",
     "Tensor",
     "Timeout",
     "Unavailable",
     "connect",
 ]
+
+# Hidden from type checkers, which would take any misspelt name for a module.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name == "torch":
+            return importlib.import_module("tstage.torch")
+        raise AttributeError(f"module 'tstage' has no attribute {name!r}")

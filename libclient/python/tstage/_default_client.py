@@ -1,0 +1,45 @@
+"""The client of the classes that take none: SharedList and the loaders."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+from tstage._broker import Broker
+from tstage._client import Client, connect
+from tstage._errors import PermissionDenied, Unavailable
+
+T = TypeVar("T")
+
+# By the environment that chose the broker and the container. A client that stays connected keeps
+# its regions mapped and warm from one epoch to the next.
+_clients: dict[tuple[str | None, str | None], Client] = {}
+
+
+def with_default_client(create: Callable[[Client], T]) -> T:
+    """Call `create` with a client of the broker that is there, or else of a private one.
+
+    If the broker that served earlier calls has gone, the choice is made again.
+    """
+    socket = os.environ.get("TSTAGE_SOCKET")
+    key = (socket, os.environ.get("TSTAGE_CONTAINER"))
+    if key in _clients:
+        try:
+            return create(_clients[key])
+        except Unavailable:
+            pass
+    try:
+        client = connect(timeout=0)
+    except PermissionDenied:
+        if any(key):
+            raise
+        client = Broker().connect()  # The system's broker is not for this user.
+    except Unavailable:
+        if socket:
+            warnings.warn(
+                f"no broker answers at $TSTAGE_SOCKET ({socket}); starting a private one",
+                stacklevel=2,
+            )
+        client = Broker().connect()
+    _clients[key] = client
+    return create(client)

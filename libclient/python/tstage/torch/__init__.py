@@ -1,0 +1,13 @@
+"""PyTorch data loading through tstage. See docs/pytorch.md."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError("tstage.torch needs PyTorch: pip install torch", name="torch")
+
+from tstage.torch._loader import DataLoader
+from tstage.torch._share import share
+from tstage.torch._shared_collate import shared_collate
+from tstage.torch._shared_loader import SharedLoader
+
+__all__ = ["DataLoader", "SharedLoader", "share", "shared_collate"]

@@ -1,0 +1,120 @@
+"""A multiprocessing context whose queues are tstage's, for torch's loader to run on."""
+
+import multiprocessing
+import os
+import queue
+import secrets
+import threading
+from collections.abc import Callable
+from multiprocessing.context import BaseContext
+from typing import Any
+
+import tstage
+from tstage._default_client import with_default_client
+from tstage.torch import _internals
+from tstage.torch._packing import Packed
+from tstage.torch._stacking import Stacker
+from tstage.torch._transport import collect, new_key, put_patiently, stage
+
+in_staged_worker = False
+
+
+def _new_queue(purpose: str) -> tstage.Queue:
+    name = f"tstage.{purpose}.{os.getpid()}.{secrets.token_hex(4)}"
+    return with_default_client(lambda client: client.queue(name, ["uint8"], ephemeral=True))
+
+
+class Channel:
+    """What torch's loader needs of multiprocessing.Queue."""
+
+    def __init__(self) -> None:
+        self._heads = _new_queue("loader")
+        self._parts: tstage.Map | None = None
+
+    def _open_parts(self) -> tstage.Map:
+        # Most channels carry only indices and never need it. A worker lives until its results have
+        # been read, so the map does too, whichever side makes it.
+        if self._parts is None:
+            name = f"{self._heads.name}.parts"
+            self._parts = self._heads.client.map(name, ["uint8"], ephemeral=True)
+        return self._parts
+
+    def put(self, message: Any) -> None:
+        key = new_key()
+        try:
+            packed = Packed(message, key)
+        except Exception:
+            if not in_staged_worker:
+                raise
+            packed = Packed(_internals.failure_in_place_of(message), key)
+        put_patiently(self._heads.put, [stage(self._heads.client, packed, key, self._open_parts)])
+
+    def get(self, timeout: float | None = None) -> Any:
+        try:
+            (head,) = self._heads.get(timeout=timeout)
+        except tstage.Timeout:
+            raise queue.Empty from None
+        return collect(self._heads.client, head, self._open_parts)
+
+    def cancel_join_thread(self) -> None:
+        """There is no feeder thread."""
+
+    def close(self) -> None:
+        self._heads.close()
+        if self._parts is not None:
+            self._parts.close()
+
+
+class Flag:
+    """What torch's loader needs of multiprocessing.Event, whose lock a killed worker would keep."""
+
+    def __init__(self) -> None:
+        self._marks = _new_queue("stop")
+
+    def set(self) -> None:
+        put_patiently(self._marks.put, [b""])
+
+    def is_set(self) -> bool:
+        return self._marks.size() > 0
+
+    def close(self) -> None:
+        self._marks.close()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(0)
+
+
+def _run_worker(client: tstage.Client, loop: Callable[..., None], *arguments: object) -> None:
+    global in_staged_worker
+    in_staged_worker = True
+    # Torch looks only every few seconds, between batches, and misses a death during start-up.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    Stacker(client).install()
+    loop(*arguments)
+
+
+class StagedContext(BaseContext):
+    """Starts processes as `chosen` does, or by the default method if that is None."""
+
+    def __init__(self, chosen: BaseContext | None) -> None:
+        self.chosen = chosen
+
+    def get_context(self, method: str | None = None) -> Any:
+        return (self.chosen or multiprocessing).get_context(method)
+
+    def get_start_method(self, allow_none: bool = False) -> Any:
+        return (self.chosen or multiprocessing).get_start_method(allow_none)
+
+    def Queue(self) -> Channel:  # type: ignore[override]
+        return Channel()
+
+    def Event(self) -> Flag:  # type: ignore[override]
+        return Flag()
+
+    def Process(self, *, target: Callable[..., None], args: tuple[object, ...]) -> Any:
+        client = next(argument for argument in args if isinstance(argument, Channel))._heads.client
+        return self.get_context().Process(target=_run_worker, args=(client, target, *args))

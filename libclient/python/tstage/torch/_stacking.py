@@ -1,0 +1,82 @@
+"""Collation in a worker: large batches are built in the shared memory that is then sent."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import tstage
+from tstage._native import gather
+from tstage.torch import _internals
+
+# From this size on, a tensor has a buffer to itself. Smaller ones share a buffer.
+LARGE = 64 << 10
+
+# What allocation raises when the pool is full, or has to grow while the broker is away.
+NO_MEMORY = (tstage.ResourceExhausted, tstage.Unavailable)
+
+# The buffers under the tensors built here, by address.
+_buffers: "weakref.WeakValueDictionary[int, tstage.Tensor]" = weakref.WeakValueDictionary()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether dtype, shape, strides and the bytes at its address say all there is to say."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (
+            tensor.requires_grad
+            or tensor.is_nested
+            or tensor.is_quantized
+            or tensor.is_conj()
+            or tensor.is_neg()
+        )
+    )
+
+
+def unsent_buffer_at(address: int) -> tstage.Tensor | None:
+    buffer = _buffers.get(address)
+    return None if buffer is None or buffer.spent else buffer
+
+
+class Stacker:
+    def __init__(self, client: tstage.Client) -> None:
+        self._client = client
+
+    def install(self) -> None:
+        """Take over the collation of tensors in this process, which must be a worker."""
+        _internals.redirect_collation(self._stack, self._new_bytes)
+
+    def _new_bytes(self, size: int) -> torch.Tensor:
+        if size >= LARGE:
+            try:
+                buffer = self._client.empty((size,), "uint8")
+            except NO_MEMORY:
+                pass
+            else:
+                tensor = torch.frombuffer(memoryview(buffer), dtype=torch.uint8)
+                _buffers[tensor.data_ptr()] = buffer
+                return tensor
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+    def _stack(self, samples: Sequence[torch.Tensor], **options: Any) -> torch.Tensor:
+        first = samples[0]
+        if not is_plain(first):
+            return _internals.torch_collate_tensors(samples, **options)
+        shape, dtype, size = first.shape, first.dtype, first.nbytes
+        batch = first.new_empty(0)
+        if size * len(samples) < LARGE:
+            return torch.stack(samples, out=batch.resize_(len(samples), *shape))  # type: ignore[arg-type]
+
+        storage = self._new_bytes(size * len(samples)).untyped_storage()
+        batch.set_(storage, 0, (len(samples), *shape))  # type: ignore[call-overload]
+        buffer = _buffers.get(batch.data_ptr())
+        if buffer is None or not all(
+            is_plain(s) and s.dtype is dtype and s.shape == shape and s.is_contiguous()
+            for s in samples
+        ):
+            return torch.stack(samples, out=batch)  # type: ignore[arg-type]
+        gather(buffer, [(i * size, s.data_ptr(), size) for i, s in enumerate(samples)])
+        return batch

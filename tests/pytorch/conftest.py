@@ -1,0 +1,97 @@
+import gc
+import multiprocessing
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+import tstage
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_children():
+    # OpenMP's threads do not survive a fork, and most jobs here are forked to spare an import.
+    torch.set_num_threads(1)
+    multiprocessing.set_forkserver_preload(["tstage.torch", "loader_kit"])
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def use_broker(monkeypatch):
+    """Starts a broker in $TSTAGE_SOCKET and gives a client of it."""
+    brokers = []
+
+    def start(**options):
+        brokers.append(tstage.Broker(**options))
+        monkeypatch.setenv("TSTAGE_SOCKET", str(brokers[-1].socket))
+        return brokers[-1].connect()
+
+    yield start
+    gc.collect()
+    for broker in brokers:
+        broker.close()
+
+
+@pytest.fixture
+def observer(use_broker):
+    return use_broker()
+
+
+@pytest.fixture
+def no_broker(monkeypatch, tmp_path_factory):
+    """A socket with nobody on it, which keeps this host's own broker out of the test."""
+    socket = str(tmp_path_factory.mktemp("run") / "socket")
+    monkeypatch.setenv("TSTAGE_SOCKET", socket)
+    return socket
+
+
+class Job:
+    """A forked process, in a group of its own, that talks through a pipe."""
+
+    def __init__(self, function, *args):
+        self._pipe, theirs = multiprocessing.Pipe()
+
+        def main():
+            os.setpgid(0, 0)
+            function(theirs, *args)
+
+        self.process = multiprocessing.get_context("fork").Process(target=main)
+        self.process.start()
+        os.setpgid(self.process.pid, self.process.pid)
+        theirs.close()
+
+    def send(self, message="go"):
+        self._pipe.send(message)
+
+    def receive(self):
+        assert self._pipe.poll(60), "the job has said nothing for a minute"
+        return self._pipe.recv()
+
+    def wait(self):
+        self.process.join(60)
+        return self.process.exitcode
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def kill_group(self):
+        if self.process.exitcode is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.join()
+        self._pipe.close()
+
+
+@pytest.fixture
+def start_job():
+    jobs = []
+
+    def start(function, *args):
+        jobs.append(Job(function, *args))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill_group()

@@ -1,0 +1,113 @@
+"""Users size nothing, and may keep what they like."""
+
+import resource
+import subprocess
+import warnings
+from pathlib import Path
+
+import loader_kit as kit
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader as TorchLoader
+
+from tstage.torch import DataLoader, shared_collate
+
+MIB = 1 << 20
+
+
+def stock_with_shared_collate(dataset, **options):
+    return TorchLoader(dataset, collate_fn=shared_collate(), **options)
+
+
+def list_with_one_warning(loader):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        batches = list(loader)
+    assert sum("private memory" in str(warning.message) for warning in caught) == 1
+    for batch in batches:
+        kit.assert_filled(batch)
+    assert torch.cat([labels for _, labels in batches]).tolist() == list(range(len(loader.dataset)))
+    return batches
+
+
+@pytest.mark.parametrize(
+    ("make_loader", "size"),
+    [(DataLoader, MIB), (DataLoader, 6000), (stock_with_shared_collate, MIB)],
+)
+def test_keeping_more_batches_than_fit_copies_them_and_warns_once(use_broker, make_loader, size):
+    observer = use_broker(max_memory=32 * MIB)
+    dataset = kit.Filled(64 * MIB // size, size)
+    batches = list_with_one_warning(make_loader(dataset, batch_size=2, num_workers=2))
+    assert kit.in_region(batches[0][0])
+    assert not kit.in_region(batches[-1][0])
+    del batches
+    kit.assert_all_returned(observer)
+    assert kit.in_region(next(iter(make_loader(dataset, batch_size=2, num_workers=1)))[0])
+
+
+def test_a_batch_larger_than_the_whole_pool_arrives(use_broker):
+    use_broker(max_memory=32 * MIB)
+    list_with_one_warning(DataLoader(kit.Filled(4, 20 * MIB), batch_size=2, num_workers=1))
+
+
+def test_later_batches_cannot_starve_the_one_that_is_awaited(use_broker):
+    observer = use_broker(max_memory=32 * MIB)
+
+    class FirstComesLast(kit.Filled):
+        def __getitem__(self, index):
+            if index == 0:
+                kit.eventually(lambda: kit.busiest(observer, "tstage.loader") >= 8)
+            return super().__getitem__(index)
+
+    list_with_one_warning(DataLoader(FirstComesLast(16, 6 * MIB), num_workers=2, prefetch_factor=8))
+
+
+def test_an_early_break_frees_what_was_queued(observer):
+    for _ in DataLoader(kit.Filled(100, MIB), num_workers=2):
+        kit.eventually(lambda: observer.status()["bytes_in_use"] > 4 * MIB)
+        break
+    del _
+    kit.assert_all_returned(observer)
+
+
+def test_an_early_break_frees_what_shared_collate_had_queued(observer):
+    batches = iter(stock_with_shared_collate(kit.Filled(100, MIB), num_workers=2))
+    next(batches)
+    kit.eventually(lambda: observer.status()["bytes_in_use"] > 3 * MIB)
+    del batches
+    kit.assert_all_returned(observer)
+
+
+def test_descriptors_stay_flat_while_a_field_of_every_batch_is_kept(observer, start_job):
+    def job(pipe):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        kept, descriptors = [], []
+        for _, labels in DataLoader(kit.Filled(4000, 50_000), batch_size=2, num_workers=2):
+            kept.append(labels)
+            if len(kept) % 500 == 0:
+                descriptors.append(psutil.Process().num_fds())
+        pipe.send((torch.cat(kept).tolist(), descriptors))
+
+    labels, descriptors = start_job(job).receive()
+    assert labels == list(range(4000))
+    assert len(set(descriptors)) == 1
+
+
+def test_large_batches_stream_through_a_small_dev_shm(no_broker):
+    mount = 'mount -t tmpfs -o size=64M tmpfs /dev/shm && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if subprocess.run([*prefix, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this user may not make a mount namespace")
+    program = """
+import loader_kit as kit
+from tstage.torch import DataLoader
+loader = DataLoader(
+    kit.Filled(96, 8 << 20), batch_size=32, num_workers=1, multiprocessing_context="fork"
+)
+for batch in loader:
+    kit.assert_filled(batch)
+    print(batch[0].nbytes >> 20, kit.in_region(batch[0]))
+"""
+    output = kit.run_python("-c", program, prefix=prefix, cwd=Path(__file__).parent)
+    assert output.splitlines() == ["256 True"] * 3
