@@ -68,7 +68,9 @@ def test_a_broker_lasts_exactly_as_long_as_its_process_even_if_a_child_lives_on(
 
 def test_the_broker_is_found_without_a_path():
     script = "import tstage; print(tstage.Broker().connect().status()['bytes_in_use'])"
-    output = subprocess.check_output([sys.executable, "-c", script], env={"PATH": "/nowhere"})
+    output = subprocess.check_output(
+        [sys.executable, "-c", script], env={**os.environ, "PATH": "/nowhere"}
+    )
     assert output == b"0\n"
 
 
@@ -122,6 +124,16 @@ def test_connect_waits_for_a_broker_to_appear_and_lets_other_threads_run(broker)
         assert connecting.result(PATIENCE).status()["broker"]["pid"] == broker.pid
     finally:
         link.unlink()
+
+
+def test_ctrl_c_ends_the_wait_for_a_broker(peer, broker):
+    def connect():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        with pytest.raises(KeyboardInterrupt):
+            tstage.connect(broker.socket + "-absent", timeout=None)
+
+    peer(connect).finish()
 
 
 @pytest.mark.parametrize(

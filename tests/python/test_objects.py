@@ -199,6 +199,21 @@ def test_colocate_with_takes_the_device_of_any_tensor_or_object(client):
         client.empty(1, "int8", device="host", colocate_with=x)
 
 
+def test_placement_reaches_the_library_and_survives_pickling(client):
+    nodes = sorted({region["node"] for region in client.status()["regions"]} - {-1})
+    if not nodes:
+        pytest.skip("the kernel does not say which NUMA node memory is on")
+    device = f"numa:{nodes[0]}"
+    queue = client.queue("q", ["int64"], device=device, colocation="warn")
+    copy = pickle.loads(pickle.dumps(queue))
+    assert (copy.device, copy.colocation) == (device, "warn")
+    x = filled(client, 7).to(device)
+    placed = [x, client.empty(1, "int8", colocate_with=queue), client.mutex("x", colocate_with=x)]
+    placed += [client.temporary_variable("t", 1, "int8", colocate_with=queue)]
+    queue.put([x])
+    assert {each.device for each in placed + queue.get()} == {device}
+
+
 def test_reprs_say_what_a_thing_is(client):
     table = client.map("m", ["int8"], shapes=[(-1,)], capacity=2, ordered=True)
     x = client.empty((2,), "int8")
