@@ -28,24 +28,30 @@ static double one(const json_t *entry)
     return 1;
 }
 
-static double bytes_held(const json_t *container)
+static double plain_value(const json_t *value)
 {
-    double bytes = 0;
+    return json_number_value(value) + json_is_true(value) +
+           (double)(json_array_size(value) + json_object_size(value));
+}
+
+static double sum_over_clients(const json_t *container, const char *key)
+{
+    double sum = 0;
     const char *id;
     json_t *client;
     json_object_foreach (json_object_get(container, "clients"), id, client)
-        bytes += number_at(client, "bytes_held");
-    return bytes;
+        sum += plain_value(json_object_get(client, key));
+    return sum;
+}
+
+static double bytes_held(const json_t *container)
+{
+    return sum_over_clients(container, "bytes_held");
 }
 
 static double memory_waiters(const json_t *container)
 {
-    double count = 0;
-    const char *id;
-    json_t *client;
-    json_object_foreach (json_object_get(container, "clients"), id, client)
-        count += flag_at(client, "waiting_for_memory");
-    return count;
+    return sum_over_clients(container, "waiting_for_memory");
 }
 
 static double longest_wait_s(const json_t *object)
@@ -136,12 +142,6 @@ static void print_label_value(const json_t *value)
             putchar('\\');
         putchar(*c == '\n' ? 'n' : *c);
     }
-}
-
-static double plain_value(const json_t *value)
-{
-    return json_number_value(value) + json_is_true(value) +
-           (double)(json_array_size(value) + json_object_size(value));
 }
 
 static void print_sample(const struct metric *metric, const json_t *entry, bool *described)

@@ -76,6 +76,10 @@ static const char *slow_side(const json_t *table, const json_t *earlier, double 
 {
     double producers = table_wait_s(table, PRODUCERS) - table_wait_s(earlier, PRODUCERS);
     double consumers = table_wait_s(table, CONSUMERS) - table_wait_s(earlier, CONSUMERS);
+    /* Both sides sleep when one straggler holds up its peers too: a feed's slowest reader, or the
+     * producer of the key that a map's consumer needs next. */
+    if (producers > elapsed_s / 2 && consumers > elapsed_s / 2)
+        return text_is(table, "kind", "feed") ? "consumers" : "producers";
     if (consumers > producers)
         return consumers > NOTABLE_WAIT_SHARE * elapsed_s ? "producers" : "neither";
     return producers > NOTABLE_WAIT_SHARE * elapsed_s ? "consumers" : "neither";
