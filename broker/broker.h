@@ -249,6 +249,7 @@ struct object *object_by_id(const struct container *container, uint64_t id);
 void object_destroy(struct container *container, struct object *object);
 /* Moves the object on, and perhaps frees it, if nobody has it open. */
 void object_review(struct container *container, struct object *object);
+void objects_review(struct container *container);
 /* The first only reads, so a container that fails it is left as it was found. */
 bool objects_restore(struct container *container);
 void objects_take_over(struct container *container);

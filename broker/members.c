@@ -98,6 +98,7 @@ static struct member *admit(struct container *container, struct answer *answer)
         return NULL;
     }
     shm_store(&shared->generation, generation);
+    shm_store(&shared->shut_down, 0);
     shm_store_release(&shared->id, member->id);
     SHM_CRASH_POINT("member.admitted");
     return member;

@@ -20,17 +20,28 @@ static struct object *object_by_name(const struct container *container, const ch
     return found ? OWNER_OF(*found, struct object, handle.definition.name) : NULL;
 }
 
+/* A client's word that it has closed may be behind a later request from another, but what it wrote
+ * to shared memory is not. So an object is reviewed before its name is taken to mean it. */
+static struct object *current(struct container *container, const char *name)
+{
+    struct object *object = object_by_name(container, name);
+    if (object)
+        object_review(container, object);
+    return object_by_name(container, name);
+}
+
 struct object *object_by_id(const struct container *container, uint64_t id)
 {
     struct object *object = container->object_at[id % SHM_OBJECTS];
     return object && object->handle.id == id ? object : NULL;
 }
 
-static struct object *find_named(const struct container *container,
-                                 const struct shm_request *request, struct answer *answer)
+static struct object *find_named(struct container *container, const struct shm_request *request,
+                                 struct answer *answer)
 {
-    struct object *object = request->id ? object_by_id(container, request->id)
-                                        : object_by_name(container, request->name);
+    struct object *object = current(container, request->name);
+    if (request->id)
+        object = object_by_id(container, request->id);
     if (object && object->state == OBJECT_NAMED)
         return object;
     refuse(answer, TSTAGE_NOT_FOUND,
@@ -141,7 +152,7 @@ int object_create(struct member *member, const struct shm_request *request, stru
     /* The offer is being repeated if an earlier broker took it and died before it answered. */
     const struct object *existing = object_by_id(container, offered->handle.id);
     if (!existing || existing->handle.ref != request->ref)
-        existing = object_by_name(container, offered->handle.definition.name);
+        existing = current(container, offered->handle.definition.name);
     int status;
     if (existing)
         status = grant(member, existing, answer);
@@ -196,8 +207,17 @@ static void forget(struct container *container, struct object *object)
     free(object);
 }
 
+static bool creator_has_shut_down(const struct container *container, const struct object *object)
+{
+    const struct shm_slot *slot = &container->space.root->slots[shm_client_slot(object->creator)];
+    return shm_load_acquire(&slot->shut_down) == object->creator;
+}
+
 void object_review(struct container *container, struct object *object)
 {
+    if (object->state == OBJECT_NAMED && object->handle.definition.flags & SHM_TEMPORARY &&
+        creator_has_shut_down(container, object))
+        unname(container, object);
     bool ephemeral = object->handle.definition.flags & TSTAGE_EPHEMERAL;
     if (!(ephemeral || object->state == OBJECT_EMPTIED) ||
         !shm_set_is_empty(&object->handle.shared->open_by))
@@ -215,6 +235,12 @@ void object_review(struct container *container, struct object *object)
     set_owner(object, 0);
     shm_event_notify(&container->space.root->released);
     forget(container, object);
+}
+
+void objects_review(struct container *container)
+{
+    EACH_SAFELY (struct object, object, &container->objects)
+        object_review(container, object);
 }
 
 bool objects_restore(struct container *container)

@@ -130,8 +130,7 @@ static void trim(struct container *container)
     int64_t began = shm_now();
     if (!container_is_damaged(container)) {
         /* A client's word that it has closed an object is lost if the socket is full. */
-        EACH_SAFELY (struct object, object, &container->objects)
-            object_review(container, object);
+        objects_review(container);
         if (TAILQ_FIRST(&container->regions) != TAILQ_LAST(&container->regions, region_list))
             sweep(container, true);
     }

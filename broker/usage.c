@@ -33,6 +33,7 @@ const struct usage *usage_measure(struct container *container)
     memset(&usage, 0, sizeof(usage));
     if (container_is_damaged(container))
         return &usage;
+    objects_review(container);
     upkeep_collect(container);
 
     struct shm_op op;

@@ -4,9 +4,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#define GOODBYE_MS 200
 
 /* With a client id, resumes that attachment. */
 static int ask_to_attach(const tstage_client *client, struct link *link, uint32_t id,
@@ -90,8 +93,11 @@ void attachment_close(tstage_client *client)
     for (uint32_t index = 0; index < SHM_REGIONS; index++)
         if (atomic_load_explicit(&client->space.mappings[index].number, memory_order_relaxed))
             shm_space_unmap(&client->space, index);
-    if (client->link.fd >= 0 && !client->may_hold_more)
+    if (client->link.fd >= 0 && !client->may_hold_more) {
         link_tell(&client->link, SHM_TELL_GOODBYE, 0);
+        /* The broker hangs up once it has seen to that, so whatever we do next comes after it. */
+        poll(&(struct pollfd){.fd = client->link.fd}, 1, client->closed ? GOODBYE_MS : 0);
+    }
     attachment_drop_fds(client);
 }
 

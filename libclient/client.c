@@ -214,6 +214,8 @@ void tstage_shutdown(tstage_client *client)
         pthread_mutex_unlock(&client->guard);
         return;
     }
+    shm_store_release(&client->space.root->slots[shm_client_slot(client->space.client)].shut_down,
+                      client->space.client);
     tstage_object *object, *to_close = NULL;
     LIST_FOREACH (object, &client->objects, siblings) {
         if (atomic_load(&object->uses) != 1) {

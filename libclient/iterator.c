@@ -116,14 +116,35 @@ static int check_source(const tstage_iterator *iterator, const tstage_object *so
                         OBJECT_FORMAT " has %s at index %" PRIu32 ", and the iterator %s",
                         OBJECT_NAMED(source), shm_spec_text(&definition->components[i]).text, i,
                         shm_spec_text(&iterator->components[i]).text);
-    return atomic_load(&iterator->client->closed) ? client_closed_error(iterator->client)
-                                                  : colocation_admit(source);
+    return colocation_admit(source);
+}
+
+/* Enters the source through the iterator's own client, whichever client its handle came from. */
+static int enter_source(tstage_client *client, tstage_object **source)
+{
+    const tstage_object *given = *source;
+    if (!given || given->client == client)
+        return object_enter(*source, ANY_TABLE);
+    if (given->client->instance != client->instance)
+        return fail(TSTAGE_INVALID_ARGUMENT,
+                    OBJECT_FORMAT " is in container '%s' on %s, and the iterator in '%s' on %s; "
+                                  "create the iterator there",
+                    OBJECT_NAMED(given), given->client->container,
+                    tstage_client_socket(given->client), client->container,
+                    tstage_client_socket(client));
+    int status = object_open(client, tstage_object_kind(given), tstage_object_name(given),
+                             &TSTAGE_OBJECT_OPTS(.id = given->handle.id), 0, source);
+    if (status != TSTAGE_OK)
+        return status;
+    status = object_enter(*source, ANY_TABLE);
+    tstage_object_close(*source);
+    return status;
 }
 
 int tstage_iterator_make(tstage_iterator *iterator, tstage_object *source, uint32_t shard,
                          uint32_t shard_count, int64_t timeout_ns)
 {
-    int status = iterator ? object_enter(source, ANY_TABLE)
+    int status = iterator ? enter_source(iterator->client, &source)
                           : fail(TSTAGE_INVALID_ARGUMENT, "the iterator is NULL");
     if (status != TSTAGE_OK)
         return status;
@@ -162,8 +183,6 @@ static int read_next(const tstage_iterator *iterator, struct binding *binding, t
     if (binding->generation != process_generation)
         return fail(TSTAGE_FAILED_PRECONDITION,
                     "this iterator was made in the parent process; make it again here");
-    if (atomic_load(&iterator->client->closed))
-        return client_closed_error(iterator->client);
     struct call call;
     call_init(&call, source->client, source, timeout_ns);
     call.reader = binding->reader;

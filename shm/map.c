@@ -44,12 +44,6 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *map, int6
         whole ? SHM_OK : join_incomplete(op, map, key, added, &incomplete, &joined);
     if (status != SHM_OK)
         return status;
-    bool complete = tuple->present == all;
-    if (complete) {
-        status = shm_trie_find(op, map, &shared->in.map.ready, key, &ready);
-        if (status != SHM_OK || ready.tuple)
-            return status != SHM_OK ? status : SHM_DUPLICATE;
-    }
 
     uint64_t bytes = shm_tuple_bytes(added, added->present);
     if (!shm_has_room(map, whole, bytes)) {
@@ -58,6 +52,13 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *map, int6
         status = shm_wait_for(op, &shared->writable.event, SHM_WAIT_ROOM);
         if (!shm_key_is_awaited(op->space->root, map->id, signed_key))
             return status;
+    }
+
+    bool complete = tuple->present == all;
+    if (complete) {
+        status = shm_trie_find(op, map, &shared->in.map.ready, key, &ready);
+        if (status != SHM_OK || ready.tuple)
+            return status != SHM_OK ? status : SHM_DUPLICATE;
     }
 
     shm_ref head = shm_block_ref(shm_tuple_head(tuple));

@@ -1,1 +1,4 @@
 subdir('bench')
+subdir('crash')
+subdir('integration')
+subdir('unit')

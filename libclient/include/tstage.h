@@ -300,7 +300,7 @@ TSTAGE_API int tstage_feed_wait_for_readers(tstage_object *feed, uint32_t reader
 /* An anonymous iterator over tuples of the declared components. It has no source yet. */
 TSTAGE_API int tstage_iterator_create(tstage_client *client, const struct tstage_spec *components,
                                       size_t count, tstage_iterator **out);
-/* Points the iterator at a feed, queue or ordered map, and lets go of its
+/* Points the iterator at a feed, queue or ordered map of its container, and lets go of its
  * earlier source. On a feed it gets the tuples put from now on whose number is `shard` modulo
  * `shard_count`; other sources take only (0, 1). `source` may be closed afterwards. */
 TSTAGE_API int tstage_iterator_make(tstage_iterator *iterator, tstage_object *source,

@@ -1,0 +1,78 @@
+"""The library's surface, and the layers behind it."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BUILD = Path(os.environ["TSTAGE_BUILD"])
+HEADER = ROOT / "libclient/include/tstage.h"
+
+# What each folder may include from the others; any may take the header's types.
+MAY_INCLUDE = {
+    "shm": {"shm"},
+    "device": {"device"},
+    "broker": {"shm", "device"},
+    "libclient": {"shm", "device"},
+    "libclient/python": set(),
+    "cli": set(),
+}
+
+
+def symbols(path, *options):
+    listing = subprocess.run(["nm", *options, path], capture_output=True, text=True, check=True)
+    lines = (line.split() for line in listing.stdout.splitlines())
+    return {line[-1].split("@")[0] for line in lines if len(line) > 1 and line[-2] != "A"}
+
+
+def test_exports_are_exactly_the_functions_of_the_header():
+    declared = set(re.findall(r"TSTAGE_API [^(;]*?(tstage_\w+)\(", HEADER.read_text()))
+    exported = symbols(BUILD / "libclient/libtstage.so", "-D", "--defined-only")
+    assert exported == declared
+
+
+def test_the_library_never_prints_exits_or_installs_a_handler():
+    forbidden = {"printf", "fprintf", "puts", "perror", "exit", "_exit", "abort", "signal"}
+    used = symbols(BUILD / "libclient/libtstage.so", "-D", "--undefined-only")
+    assert not used & (forbidden | {"sigaction"})
+    assert not any(name.startswith("rte_") for name in used)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "language", "standard"), [("cc", "c", "c11"), ("c++", "c++", "c++17")]
+)
+def test_the_header_compiles_alone(compiler, language, standard):
+    flags = ["-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only"]
+    result = subprocess.run(
+        [compiler, f"-std={standard}", *flags, "-x", language, HEADER], check=False
+    )
+    assert result.returncode == 0
+
+
+@pytest.mark.parametrize("layer", MAY_INCLUDE)
+def test_a_layer_includes_only_what_is_below_it(layer):
+    deeper = [ROOT / other for other in MAY_INCLUDE if other.startswith(f"{layer}/")]
+    sources = [
+        path for path in (ROOT / layer).rglob("*.[ch]") if not any(map(path.is_relative_to, deeper))
+    ]
+    assert sources
+    for path in sources:
+        for name in re.findall(r'#include [<"](.+)[>"]', path.read_text()):
+            folder = name.split("/")[0]
+            assert folder != "..", f"{path} includes {name}"
+            assert folder not in MAY_INCLUDE or folder in MAY_INCLUDE[layer], (
+                f"{path} includes {name}"
+            )
+
+
+@pytest.mark.parametrize("archive", ["shm/libshm.a", "device/libdevice.a", "broker/tstaged"])
+def test_the_lower_layers_and_the_broker_call_nothing_in_the_library(archive):
+    assert not [name for name in symbols(BUILD / archive) if name.startswith("tstage_")]
+
+
+def test_shared_memory_code_touches_no_socket_and_a_release_has_no_crash_point():
+    used = symbols(BUILD / "shm/libshm.a", "--undefined-only")
+    assert not used & {"socket", "sendmsg", "recvmsg", "dlopen", "shm_crash_point"}

@@ -1,0 +1,135 @@
+#include "harness.h"
+
+#include <shm/alloc.h>
+#include <shm/heap.h>
+#include <shm/holders.h>
+
+#include <string.h>
+
+#define REGION_BYTES (UINT64_C(32) << 20)
+
+static void sweep(struct shm_op *op)
+{
+    struct shm_sweep result;
+    REQUIRE(shm_sweep(op, false, &result) == SHM_OK);
+}
+
+static struct shm_block *allocate(struct shm_op *op, uint64_t bytes)
+{
+    struct shm_block *block = NULL;
+    enum shm_status status = shm_block_alloc(op, shm_want_payload(bytes, SHM_PLACE_HOST), &block);
+    REQUIRE(status == SHM_OK || status == SHM_NO_MEMORY);
+    return status == SHM_OK ? block : NULL;
+}
+
+static void random_sizes_never_overlap_and_merge_back_into_one_block(void)
+{
+    enum {
+        HELD = 300
+    };
+    struct shm_op *op = container_new(REGION_BYTES);
+    struct shm_block *held[HELD] = {0};
+    uint64_t bytes[HELD];
+    for (int step = 0; step < 20000; step++) {
+        uint64_t i = random_below(HELD);
+        if (held[i]) {
+            const unsigned char *data = shm_block_payload(held[i]);
+            REQUIRE(bytes[i] == 0 ||
+                    (data[0] == (unsigned char)i && memcmp(data, data + 1, bytes[i] - 1) == 0));
+            shm_block_release(held[i]);
+        }
+        bytes[i] = random_below(UINT64_C(1) << random_below(19));
+        held[i] = allocate(op, bytes[i]);
+        if (held[i]) {
+            REQUIRE((uintptr_t)shm_block_payload(held[i]) % 256 == 0);
+            memset(shm_block_payload(held[i]), (int)i, bytes[i]);
+        }
+        if (!held[i] || step % 1000 == 0) {
+            sweep(op);
+            CU_ASSERT_STRING_EQUAL(container_check(op).text, "");
+        }
+    }
+    for (int i = 0; i < HELD; i++)
+        if (held[i])
+            shm_block_release(held[i]);
+    sweep(op);
+    CU_ASSERT(shm_region_is_empty(op->space, TEST_REGION));
+}
+
+static void a_steady_stream_stops_taking_new_blocks(void)
+{
+    enum {
+        DEPTH = 1000
+    };
+    struct shm_op *op = container_new(REGION_BYTES);
+    struct shm_block *held[DEPTH] = {0};
+    for (int step = 0; step < 200 * DEPTH; step++) {
+        uint64_t i = random_below(DEPTH);
+        if (held[i])
+            shm_block_release(held[i]);
+        held[i] = allocate(op, 100);
+    }
+    CU_ASSERT(shm_load(&op->space->root->regions[TEST_REGION].allocations) < DEPTH * 3 / 2);
+}
+
+static void a_block_is_reused_only_after_its_last_holder(void)
+{
+    enum {
+        HOLDERS = 2500
+    };
+    struct shm_op *op = container_new(REGION_BYTES);
+    struct shm_block *block = allocate(op, 64);
+    static shm_cell *cells[HOLDERS];
+    for (int i = 0; i < HOLDERS; i++)
+        REQUIRE(shm_holders_add_view(op, block, &cells[i]) == SHM_OK);
+    shm_block_release(block);
+    for (int i = 0; i < HOLDERS; i++) {
+        REQUIRE(!shm_block_is_idle(op, block));
+        shm_cell_release(cells[i]);
+    }
+    CU_ASSERT_STRING_EQUAL(container_check(op).text, "");
+    REQUIRE(allocate(op, 64) == block);
+
+    shm_block_release(block);
+    sweep(op);
+    sweep(op);
+    CU_ASSERT(shm_region_is_empty(op->space, TEST_REGION));
+}
+
+static void holders_past_the_limit_are_refused(void)
+{
+    struct shm_op *op = container_new(REGION_BYTES);
+    struct shm_block *block = allocate(op, 64);
+    REQUIRE(shm_lane_enter(op) == SHM_OK);
+    CU_ASSERT(shm_holders_reserve(op, block, SHM_MAX_HOLDERS) == SHM_OK);
+    CU_ASSERT(shm_holders_reserve(op, block, SHM_MAX_HOLDERS + 1) == SHM_CROWDED);
+}
+
+static void a_stopped_holder_of_a_lane_does_not_block_allocation(void)
+{
+    struct shm_op *op = container_new(REGION_BYTES);
+    REQUIRE(
+        shm_lock_try(&op->space->root->lanes[shm_client_slot(TEST_CLIENT)].lock, TEST_CLIENT + 1));
+    CU_ASSERT_PTR_NOT_NULL(allocate(op, 64));
+}
+
+static void only_an_empty_region_is_retired(void)
+{
+    struct shm_op *op = container_new(REGION_BYTES);
+    struct shm_block *block = allocate(op, 1 << 20);
+    CU_ASSERT_FALSE(shm_region_retire(op->space, TEST_REGION));
+    shm_block_release(block);
+    sweep(op);
+    CU_ASSERT(shm_region_retire(op->space, TEST_REGION));
+    CU_ASSERT_PTR_NULL(allocate(op, 1 << 20));
+}
+
+const struct test_case test_cases[] = {
+    CASE(random_sizes_never_overlap_and_merge_back_into_one_block),
+    CASE(a_steady_stream_stops_taking_new_blocks),
+    CASE(a_block_is_reused_only_after_its_last_holder),
+    CASE(holders_past_the_limit_are_refused),
+    CASE(a_stopped_holder_of_a_lane_does_not_block_allocation),
+    CASE(only_an_empty_region_is_retired),
+    {0},
+};
