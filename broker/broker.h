@@ -77,6 +77,7 @@ struct member {
     uint32_t place;
     char command[16];
     int64_t attached_at;
+    bool shut_down;
     TAILQ_ENTRY(member) link;
 };
 
@@ -249,6 +250,7 @@ struct object *object_by_id(const struct container *container, uint64_t id);
 void object_destroy(struct container *container, struct object *object);
 /* Moves the object on, and perhaps frees it, if nobody has it open. */
 void object_review(struct container *container, struct object *object);
+bool objects_lie_in(const struct container *container, const struct region *region);
 void objects_review(struct container *container);
 /* The first only reads, so a container that fails it is left as it was found. */
 bool objects_restore(struct container *container);

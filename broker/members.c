@@ -163,8 +163,9 @@ static void withdraw(struct container *container, struct object *object, uint32_
 void member_shut_down(struct member *member)
 {
     struct container *container = member->container;
-    if (container_is_damaged(container))
+    if (member->shut_down || container_is_damaged(container))
         return;
+    member->shut_down = true;
     EACH_SAFELY (struct object, object, &container->objects)
         withdraw(container, object, member->id);
 }

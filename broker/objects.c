@@ -237,6 +237,20 @@ void object_review(struct container *container, struct object *object)
     forget(container, object);
 }
 
+static bool lies_in(const struct shm_block *block, const struct region *region)
+{
+    return (uintptr_t)block - (uintptr_t)region->base < region->bytes;
+}
+
+bool objects_lie_in(const struct container *container, const struct region *region)
+{
+    const struct object *object;
+    TAILQ_FOREACH (object, &container->objects, link)
+        if (lies_in(object->handle.block, region) || lies_in(object->value, region))
+            return true;
+    return false;
+}
+
 void objects_review(struct container *container)
 {
     EACH_SAFELY (struct object, object, &container->objects)

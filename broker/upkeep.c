@@ -101,8 +101,12 @@ static void retire_empty_regions(struct container *container, bool patiently)
         uint64_t mark = empty ? shm_load(&entry->allocations) + 1 : 0;
         bool stayed_empty = mark == region->allocations_when_seen_empty;
         region->allocations_when_seen_empty = mark;
-        if (empty && (stayed_empty || !patiently) &&
-            shm_region_retire(&container->space, region->number))
+        if (!empty || (patiently && !stayed_empty))
+            continue;
+        /* The broker points into an object's region, whatever a stray store says of its heap. */
+        if (objects_lie_in(container, region))
+            container_succeeded(container, SHM_DAMAGED);
+        else if (shm_region_retire(&container->space, region->number))
             region_free(container, region, true);
     }
 }
@@ -129,8 +133,16 @@ static void trim(struct container *container)
 {
     int64_t began = shm_now();
     if (!container_is_damaged(container)) {
-        /* A client's word that it has closed an object is lost if the socket is full. */
+        /* A client's word that it has closed is lost if the socket is full, or the broker new. */
+        struct member *member;
+        TAILQ_FOREACH (member, &container->members, link)
+            if (shm_load(&container->space.root->slots[shm_client_slot(member->id)].shut_down) ==
+                member->id)
+                member_shut_down(member);
         objects_review(container);
+        struct shm_op op;
+        container_op(container, &op);
+        ready_objects(container, &op);
         if (TAILQ_FIRST(&container->regions) != TAILQ_LAST(&container->regions, region_list))
             sweep(container, true);
     }

@@ -118,14 +118,16 @@ static int resume(tstage_client *client)
     fresh.fd = -1;
     fresh.hooks.interrupted = NULL;
     int status = link_dial(&fresh, link_answer_time(&fresh));
+    if (status != TSTAGE_OK)
+        return status;
+    status = ask_to_attach(client, &fresh, client->space.client, &exchange);
     if (status == TSTAGE_OK)
-        status = ask_to_attach(client, &fresh, client->space.client, &exchange);
-    if (status == TSTAGE_OK) {
         close(exchange.fds[0]);
-        dup3(fresh.fd, client->link.fd, O_CLOEXEC);
-    }
-    if (fresh.fd >= 0)
-        close(fresh.fd);
+    /* Kept even with no answer: a broker that reads the request later would take the closing of
+     * this socket for our death. */
+    dup3(fresh.fd, client->link.fd, O_CLOEXEC);
+    client->link.serial = fresh.serial;
+    close(fresh.fd);
     return status;
 }
 

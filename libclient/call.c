@@ -249,12 +249,15 @@ static int resolve(struct call *call, int64_t now)
 {
     if (call->outcome > SHM_NO_MEMORY)
         return call->outcome == SHM_DAMAGED ? found_damage(call) : explain_outcome(call);
-    /* Read after the event was observed, so a shutdown that this misses ends the sleep. */
+    /* These are set without the object's lock. They are read after the event was observed, so that
+     * whichever this misses ends the sleep. */
+    if (call->outcome == SHM_WAIT &&
+        (shm_is_destroyed(&call->object->handle) || shm_load(&call->op.space->root->damaged)))
+        return TSTAGE_OK;
     if (atomic_load(&call->client->closed))
         return client_closed_error(call->client);
     if (call->outcome == SHM_BUSY)
         return await_lock(call, now);
-    call->busy_since = 0;
     if (call->outcome == SHM_WAIT)
         return await_event(call, now);
     return call->outcome == SHM_UNMAPPED ? map_missing(call) : find_memory(call, now);
@@ -262,6 +265,10 @@ static int resolve(struct call *call, int64_t now)
 
 bool call_resolve(struct call *call)
 {
+    if (call->outcome != SHM_BUSY)
+        call->busy_since = 0;
+    if (call->outcome != SHM_UNMAPPED)
+        call->suspect_region = 0;
     if (call->outcome != SHM_OK) {
         int64_t now = shm_now();
         if (!call->started)

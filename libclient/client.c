@@ -14,9 +14,14 @@ static LIST_HEAD(, tstage_client) all_clients;
 static void init_mutexes(tstage_client *client)
 {
     pthread_mutex_init(&client->guard, NULL);
-    pthread_mutex_init(&client->naming, NULL);
     pthread_mutex_init(&client->mapping, NULL);
-    pthread_mutex_init(&client->talking, NULL);
+    /* The `interrupted` hook can run under these two, and call us again. */
+    pthread_mutexattr_t checked;
+    pthread_mutexattr_init(&checked);
+    pthread_mutexattr_settype(&checked, PTHREAD_MUTEX_ERRORCHECK);
+    pthread_mutex_init(&client->naming, &checked);
+    pthread_mutex_init(&client->talking, &checked);
+    pthread_mutexattr_destroy(&checked);
 }
 
 static void before_fork(void)
@@ -88,7 +93,8 @@ int client_closed_error(const tstage_client *client)
 static int attach(tstage_client *client)
 {
     link_will_block(&client->link);
-    pthread_mutex_lock(&client->naming);
+    if (pthread_mutex_lock(&client->naming) != 0)
+        return link_reentered_error();
     pthread_mutex_lock(&client->guard);
     bool needed = !client->attached && !client->closed;
     pthread_mutex_unlock(&client->guard);
@@ -218,6 +224,7 @@ void tstage_shutdown(tstage_client *client)
                       client->space.client);
     tstage_object *object, *to_close = NULL;
     LIST_FOREACH (object, &client->objects, siblings) {
+        object_withdraw_if_closed(object);
         if (atomic_load(&object->uses) != 1) {
             shm_event_notify(&object->handle.shared->readable.event);
             shm_event_notify(&object->handle.shared->writable.event);

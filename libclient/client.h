@@ -13,8 +13,15 @@
 
 /* ---- error.c ---- */
 
-/* Sets this thread's error text, and returns `status`. An argument may be that text itself. */
-__attribute__((format(printf, 2, 3), cold)) int fail(int status, const char *format, ...);
+/* Sets this thread's error text. An argument may be that text itself. */
+__attribute__((format(printf, 1, 2), cold)) void set_error(const char *format, ...);
+/* A macro, so that analysers see which status a failure returns. */
+#define fail(status, ...)                                                                          \
+    __extension__({                                                                                \
+        set_error(__VA_ARGS__);                                                                    \
+        (status);                                                                                  \
+    })
+
 /* Copies a caller's option struct of any release into ours. */
 int read_options(void *ours, size_t our_size, const void *theirs);
 int check_name(const char *what, const char *name, size_t limit);
@@ -60,6 +67,7 @@ int link_dial(struct link *link, int64_t wait_ns);
 int64_t link_answer_time(const struct link *link);
 int link_exchange(struct link *link, struct exchange *exchange);
 void link_tell(const struct link *link, enum shm_request_type type, uint64_t id);
+int link_reentered_error(void);
 int link_lock(const struct link *link, pthread_mutex_t *mutex);
 
 static inline void link_will_block(const struct link *link)
@@ -161,6 +169,8 @@ int object_open(tstage_client *client, enum tstage_kind kind, const char *name,
 /* Begins a use of an object of one of these kinds. */
 int object_enter(tstage_object *object, uint32_t kinds);
 void object_unopen(tstage_object *object);
+/* Ends a closed client's part in a feed. A call that may have added it repeats this as it ends. */
+void object_withdraw_if_closed(const tstage_object *object);
 
 static inline void object_leave(tstage_object *object)
 {
@@ -291,6 +301,9 @@ int tensors_obtain(tstage_client *client, tstage_tensor **out, size_t count);
 void tensor_bind(tstage_tensor *tensor, struct shm_block *block, enum tensor_origin origin);
 /* Checks that a tensor is there to be read. */
 int tensor_check_live(const tstage_tensor *tensor);
+/* The same, as a view: a put on another thread then cannot get the buffer reused during a copy. */
+int tensor_borrow(const tstage_tensor *tensor);
+void tensor_give_back(const tstage_tensor *tensor);
 int tensor_check_spec(const struct tstage_spec *spec, uint64_t *nbytes);
 int block_alloc(struct call *call, const struct tstage_spec *spec, uint64_t nbytes,
                 struct device device, struct shm_block **out);

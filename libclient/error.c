@@ -10,7 +10,7 @@
 
 static _Thread_local char last_error[ERROR_LENGTH];
 
-int fail(int status, const char *format, ...)
+void set_error(const char *format, ...)
 {
     char text[ERROR_LENGTH];
     va_list arguments;
@@ -18,7 +18,6 @@ int fail(int status, const char *format, ...)
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
     memcpy(last_error, text, strlen(text) + 1);
-    return status;
 }
 
 const char *tstage_last_error(void)

@@ -60,7 +60,7 @@ static void unbind(struct binding *binding)
     tstage_object *source = binding->source;
     if (binding->reader &&
         shm_feed_leave(&source->handle, binding->reader, source->client->space.client)) {
-        /* One attempt: if it fails, the next put drops what we had not taken. */
+        /* One attempt: if it fails, the next put or the broker drops what we had not taken. */
         struct shm_op op;
         shm_op_init(&op, &source->client->space, SHM_PLACE_HOST);
         shm_feed_prune(&op, &source->handle);
@@ -164,6 +164,7 @@ int tstage_iterator_make(tstage_iterator *iterator, tstage_object *source, uint3
             &call, shm_feed_join(&call.op, &source->handle, shard, shard_count, &binding->reader));
     else if (status == TSTAGE_OK)
         status = CALL_RUN(&call, shm_is_destroyed(&source->handle) ? SHM_DESTROYED : SHM_OK);
+    object_withdraw_if_closed(source);
     if (status == TSTAGE_OK)
         rebind(iterator, binding);
     else

@@ -169,6 +169,13 @@ static int patience_check(const struct link *link, struct patience *patience)
                 quoted_path(link).text, (long long)(patience->allowed / SHM_SECOND));
 }
 
+int link_reentered_error(void)
+{
+    return fail(TSTAGE_FAILED_PRECONDITION,
+                "a signal handler cannot ask the broker for anything while the call that it "
+                "interrupted is waiting for the broker");
+}
+
 int link_lock(const struct link *link, pthread_mutex_t *mutex)
 {
     link_will_block(link);
@@ -177,8 +184,9 @@ int link_lock(const struct link *link, pthread_mutex_t *mutex)
     for (struct timespec until; status == TSTAGE_OK; status = patience_check(link, &patience)) {
         clock_gettime(CLOCK_REALTIME, &until);
         until.tv_sec++;
-        if (pthread_mutex_timedlock(mutex, &until) == 0)
-            break;
+        int cause = pthread_mutex_timedlock(mutex, &until);
+        if (cause != ETIMEDOUT)
+            return cause == 0 ? TSTAGE_OK : link_reentered_error();
     }
     return status;
 }

@@ -2,6 +2,7 @@
 #include "client.h"
 
 #include <shm/alloc.h>
+#include <shm/tables.h>
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -49,6 +50,12 @@ void object_unopen(tstage_object *object)
     pthread_mutex_unlock(&client->naming);
     client_leave_and_unlock(client);
     unreference(object);
+}
+
+void object_withdraw_if_closed(const tstage_object *object)
+{
+    if (object->handle.definition.kind == TSTAGE_FEED && atomic_load(&object->client->closed))
+        shm_feed_forget(&object->handle, object->client->space.client);
 }
 
 void tstage_object_close(tstage_object *object)

@@ -112,10 +112,10 @@ int tstage_broker_start(const struct tstage_broker_opts *opts, tstage_broker **o
     }
     int status =
         !cause && reap(broker) == EXIT_USAGE ? TSTAGE_INVALID_ARGUMENT : TSTAGE_UNAVAILABLE;
-    fail(status, "cannot start %s: %s", shm_quote(options.program).text,
-         cause               ? strerror(cause)
-         : broker->report[0] ? broker->report + 1
-                             : "it ended without listening");
+    set_error("cannot start %s: %s", shm_quote(options.program).text,
+              cause               ? strerror(cause)
+              : broker->report[0] ? broker->report + 1
+                                  : "it ended without listening");
     discard(broker);
     return status;
 }

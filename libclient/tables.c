@@ -76,35 +76,47 @@ struct outgoing {
     tstage_tensor *moved[TSTAGE_MAX_COMPONENTS]; /* NULL where the block is a copy */
 };
 
-static bool is_movable(const struct outgoing *outgoing, const tstage_client *client,
-                       const tstage_tensor *value)
+static bool is_moving_already(const struct outgoing *outgoing, const tstage_tensor *value)
 {
     SHM_EACH_COMPONENT (i, outgoing->tuple.present)
         if (outgoing->moved[i] == value)
-            return false;
-    return value->origin == TENSOR_OWNED && !value->readonly && value->client == client &&
-           value->generation == process_generation;
+            return true;
+    return false;
+}
+
+static int add_copy(struct call *call, struct outgoing *outgoing, uint64_t index,
+                    const tstage_tensor *value)
+{
+    struct shm_block **part = &outgoing->tuple.parts[index];
+    int status = block_alloc(call, &value->spec, value->nbytes, call->object->device, part);
+    if (status != TSTAGE_OK)
+        return status;
+    copy_elements(call->client, shm_block_payload(*part), value->nbytes, value);
+    outgoing->moved[index] = NULL;
+    outgoing->tuple.present |= UINT64_C(1) << index;
+    return TSTAGE_OK;
 }
 
 static int add_component(struct call *call, struct outgoing *outgoing, uint64_t index,
                          tstage_tensor *value)
 {
-    struct shm_block **part = &outgoing->tuple.parts[index];
-    if (!is_movable(outgoing, call->client, value)) {
-        int status = block_alloc(call, &value->spec, value->nbytes, call->object->device, part);
+    if (is_moving_already(outgoing, value))
+        return add_copy(call, outgoing, index, value);
+    if (value->origin != TENSOR_OWNED || value->readonly || value->client != call->client ||
+        value->generation != process_generation) {
+        int status = tensor_borrow(value);
         if (status != TSTAGE_OK)
             return status;
-        copy_elements(call->client, shm_block_payload(*part), value->nbytes, value);
-        outgoing->moved[index] = NULL;
-        outgoing->tuple.present |= UINT64_C(1) << index;
-        return TSTAGE_OK;
+        status = add_copy(call, outgoing, index, value);
+        tensor_give_back(value);
+        return status;
     }
 
     /* [view] the claim comes before the count of views; pairs with tstage_tensor_retain(). */
     uint32_t live = TENSOR_LIVE;
     if (!atomic_compare_exchange_strong(&value->state, &live, TENSOR_MOVING))
         return fail(TSTAGE_FAILED_PRECONDITION, "another thread is putting this tensor");
-    *part = value->block;
+    outgoing->tuple.parts[index] = value->block;
     outgoing->moved[index] = value;
     outgoing->tuple.present |= UINT64_C(1) << index;
     if (atomic_load(&value->references) == 1)
@@ -162,6 +174,8 @@ static int put(tstage_object *object, enum tstage_kind kind, int64_t key, const 
     if (status == TSTAGE_OK)
         status = CALL_RUN(&call, attempt_put(&call, &outgoing.tuple));
     settle(&outgoing, status == TSTAGE_OK);
+    if (kind == TSTAGE_FEED)
+        object_withdraw_if_closed(object);
     object_leave(object);
     return status;
 }
@@ -201,8 +215,8 @@ int table_read(struct call *call, const int32_t *indices, const struct tstage_sp
 
     status = CALL_RUN(call, attempt(call, &read));
     if (call->outcome == SHM_MISMATCH && accepts)
-        fail(status, "%s: it is %s, not %s. The tuple is still there", tstage_last_error(),
-             shm_spec_text(&read.refused).text, shm_spec_text(&accepts[call->op.detail]).text);
+        set_error("%s: it is %s, not %s. The tuple is still there", tstage_last_error(),
+                  shm_spec_text(&read.refused).text, shm_spec_text(&accepts[call->op.detail]).text);
     size_t next = 0;
     SHM_EACH_COMPONENT (i, read.wanted) {
         tstage_tensor *tensor = handles[next];
@@ -334,6 +348,7 @@ static int run_errand(tstage_object *object, uint32_t kinds, enum errand errand,
     if (errand == CLEAR)
         link_will_block(&object->client->link);
     status = CALL_RUN(&call, attempt_errand(&call, errand, numbers));
+    object_withdraw_if_closed(object);
     object_leave(object);
     return status;
 }

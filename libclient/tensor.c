@@ -98,6 +98,23 @@ int tensor_check_live(const tstage_tensor *tensor)
     return TSTAGE_OK;
 }
 
+int tensor_borrow(const tstage_tensor *tensor)
+{
+    if (!tensor || tensor->origin != TENSOR_OWNED)
+        return tensor_check_live(tensor);
+    tstage_tensor_retain((tstage_tensor *)tensor);
+    int status = tensor_check_live(tensor);
+    if (status != TSTAGE_OK)
+        tensor_give_back(tensor);
+    return status;
+}
+
+void tensor_give_back(const tstage_tensor *tensor)
+{
+    if (tensor->origin == TENSOR_OWNED)
+        atomic_fetch_sub(&((tstage_tensor *)tensor)->references, 1);
+}
+
 int tensor_check_spec(const struct tstage_spec *spec, uint64_t *nbytes)
 {
     if (!spec)
@@ -117,8 +134,8 @@ int block_alloc(struct call *call, const struct tstage_spec *spec, uint64_t nbyt
                     shm_spec_text(spec).text, nbytes, shm_bytes_text(SHM_MAX_TENSOR_BYTES).text);
     int status = CALL_RUN(call, shm_tensor_alloc(&call->op, spec, nbytes, place_of(device), out));
     if (status == TSTAGE_RESOURCE_EXHAUSTED || status == TSTAGE_UNAVAILABLE)
-        fail(status, "no memory on %s for %s (%" PRIu64 " bytes): %s", device_name(device),
-             shm_spec_text(spec).text, nbytes, tstage_last_error());
+        set_error("no memory on %s for %s (%" PRIu64 " bytes): %s", device_name(device),
+                  shm_spec_text(spec).text, nbytes, tstage_last_error());
     return status;
 }
 
@@ -182,21 +199,18 @@ int tstage_tensor_wrap(tstage_client *client, const struct tstage_spec *spec, co
 int tstage_tensor_copy(tstage_client *client, const tstage_tensor *source,
                        const struct tstage_tensor_opts *opts, tstage_tensor **out)
 {
-    int status = tensor_check_live(source);
-    if (status == TSTAGE_OK)
-        status = tstage_tensor_alloc(client, &source->spec, opts, out);
+    int status = tensor_borrow(source);
+    if (status != TSTAGE_OK)
+        return status;
+    status = tstage_tensor_alloc(client, &source->spec, opts, out);
     if (status == TSTAGE_OK)
         copy_elements(client, (*out)->data, source->nbytes, source);
+    tensor_give_back(source);
     return status;
 }
 
-int tstage_tensor_write(tstage_tensor *target, uint64_t offset, const tstage_tensor *source)
+static int write_borrowed(tstage_tensor *target, uint64_t offset, const tstage_tensor *source)
 {
-    int status = tensor_check_live(target);
-    if (status == TSTAGE_OK)
-        status = tensor_check_live(source);
-    if (status != TSTAGE_OK)
-        return status;
     if (target->readonly)
         return fail(TSTAGE_FAILED_PRECONDITION,
                     "this tensor is read-only, for others may be reading it; write to a copy");
@@ -206,6 +220,20 @@ int tstage_tensor_write(tstage_tensor *target, uint64_t offset, const tstage_ten
                     source->nbytes, offset, target->nbytes);
     copy_elements(target->client, target->data + offset, target->nbytes, source);
     return TSTAGE_OK;
+}
+
+int tstage_tensor_write(tstage_tensor *target, uint64_t offset, const tstage_tensor *source)
+{
+    int status = tensor_borrow(target);
+    if (status != TSTAGE_OK)
+        return status;
+    status = tensor_borrow(source);
+    if (status == TSTAGE_OK) {
+        status = write_borrowed(target, offset, source);
+        tensor_give_back(source);
+    }
+    tensor_give_back(target);
+    return status;
 }
 
 bool tstage_tensor_spent(const tstage_tensor *tensor)

@@ -15,6 +15,12 @@ bool shm_cells_next(struct shm_op *op, struct shm_cells *run)
     struct shm_block *extension = shm_block_spanning(op, ref, SHM_EXTENSION_BYTES);
     if (!extension)
         return false;
+    /* An extension names the block before it, so that garbage cannot give many blocks one chain. */
+    if (shm_load(&extension->link) != shm_block_ref(run->block) ||
+        shm_block_kind(extension) != SHM_BLOCK_CELLS) {
+        shm_damaged(op);
+        return false;
+    }
     *run = (struct shm_cells){extension, shm_block_body(extension), SHM_EXTENSION_CELLS,
                               run->extensions + 1};
     return true;
@@ -64,6 +70,7 @@ static enum shm_status extend(struct shm_op *op, struct shm_block *last)
     shm_cell *cells = shm_block_body(extension);
     for (uint32_t i = 0; i < SHM_EXTENSION_CELLS; i++)
         atomic_store_explicit(&cells[i], 0, memory_order_relaxed);
+    shm_store(&extension->link, shm_block_ref(last));
     shm_txn_set(op, &extension->self, &extension->owner, SHM_OWNER_BLOCK);
     shm_txn_set(op, &last->self, &last->more_cells, shm_block_ref(extension));
     return shm_txn_end(op, SHM_OK);

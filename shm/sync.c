@@ -56,13 +56,13 @@ bool shm_lock_sleep(struct shm_lock *lock, int64_t until)
     return holder == 0 || flag_and_sleep(&lock->word, holder, SHM_LOCK_SLEEPERS, until);
 }
 
-/* A sleeper that flagged the new count before the flag is cleared here is either woken below or
- * finds the word changed, and flags it again. */
+/* The kernel clears the flag and wakes in one step. Were we stopped between the two, every later
+ * notifier would think that nobody sleeps. A waiter that has flagged the word but is not asleep yet
+ * finds it changed, and flags it again. */
 void shm_event_wake(struct shm_event *event)
 {
-    atomic_fetch_and(&event->word, ~SHM_EVENT_SLEEPERS);
-    SHM_CRASH_POINT("event.unflagged");
-    shm_futex_wake(&event->word);
+    uint32_t clear_flag = FUTEX_OP((uint32_t)FUTEX_OP_ANDN, SHM_EVENT_SLEEPERS, FUTEX_OP_CMP_EQ, 0);
+    syscall(SYS_futex, &event->word, FUTEX_WAKE_OP, INT_MAX, 0L, &event->word, clear_flag);
 }
 
 void shm_event_force(struct shm_event *event)

@@ -123,6 +123,13 @@ enum shm_status shm_read_prepare(struct shm_op *op, const struct shm_handle *obj
     uint64_t absent = read->wanted & ~read->tuple.present;
     if (absent)
         return shm_refuse(op, SHM_TAKEN, shm_first_component(absent));
+    SHM_EACH_COMPONENT (i, read->wanted) {
+        /* Whether the tensor is writable depends on every cell, so all have to be mapped. */
+        struct shm_cells run = shm_cells_first(read->tuple.parts[i]);
+        while (shm_load(&run.block->more_cells))
+            if (!shm_cells_next(op, &run))
+                return op->fault == SHM_OK ? shm_damaged(op) : op->fault;
+    }
     SHM_EACH_COMPONENT (i, read->accepts ? read->wanted : 0) {
         shm_tensor_spec(read->tuple.parts[i], &read->refused);
         if (!shm_specs_agree(&read->refused, &read->accepts[i]))

@@ -100,8 +100,9 @@ struct tstage_connect_opts {
 TSTAGE_API int tstage_connect(const struct tstage_connect_opts *opts, tstage_client **out);
 
 /* Makes waiting and later calls on the client and its objects fail with FAILED_PRECONDITION, and
- * ends its temporary variables and its part in feeds and ephemeral objects. Tensors and held locks
- * stay valid. The handle still has to be closed. */
+ * ends its temporary variables and its part in feeds. Tensors and held locks stay valid. An object
+ * stays open only while one of those, or an iterator, uses it. The handle still has to be closed.
+ */
 TSTAGE_API void tstage_shutdown(tstage_client *client);
 
 /* tstage_shutdown(), and gives up the handle. */

@@ -84,7 +84,7 @@ struct shm_block {
 
     _Alignas(SHM_LINE) shm_word owner;
     shm_word key;  /* map: the key; feed: readers yet to take it; in a bin: the previous block */
-    shm_word link; /* the tuple's next component, the queue's next ring, the bin's next block */
+    shm_word link; /* the next component, ring or free block; what an extension extends */
     shm_word more_cells;
     shm_cell cells[SHM_INLINE_CELLS];
 

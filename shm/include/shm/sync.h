@@ -102,7 +102,7 @@ static inline void shm_event_notify(struct shm_event *event)
         shm_event_wake(event);
 }
 
-/* Notifies without trusting the sleepers flag, which a dead notifier may have cleared. */
+/* Notifies without trusting the sleepers flag, which a faulty client may have overwritten. */
 void shm_event_force(struct shm_event *event);
 
 /* Sleeps until the count is no longer `seen`, or `until`. False if a signal ended the sleep. */
