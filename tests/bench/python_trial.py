@@ -18,6 +18,7 @@ import tstage
 WORDS = (1 << 20) // 8
 STOP = 2**63 - 1
 PR_SET_PDEATHSIG = 1
+MIN_STEPS = 32  # the first few fault in their buffers, which can outlast a warm-up set by time
 
 # One end of a two-way channel: send(value) and receive() -> value. A value travels as the first
 # word of a 1 MiB array.
@@ -30,7 +31,7 @@ def time_steps(step: Callable[[], None], operations: int, other_pid: int = 0) ->
     def run_for(nanoseconds: int) -> np.ndarray:
         stamps = [time.perf_counter_ns()]
         end = stamps[0] + nanoseconds
-        while stamps[-1] < end or len(stamps) < 3:
+        while stamps[-1] < end or len(stamps) <= MIN_STEPS:
             step()
             stamps.append(time.perf_counter_ns())
         return np.diff(stamps)
