@@ -7,6 +7,8 @@
 #include <shm/recovery.h>
 #include <shm/tables.h>
 
+#include <time.h>
+
 #define COLLECTION_REST_FACTOR 4
 #define FIRST_RETRY (2 * SHM_MS)
 #define LAST_RETRY SHM_SECOND
@@ -129,9 +131,18 @@ void upkeep_squeeze(struct container *container)
         retire_empty_regions(container, false);
 }
 
+static int64_t cpu_time(void)
+{
+    struct timespec used;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+    return used.tv_sec * SHM_SECOND + used.tv_nsec;
+}
+
+/* Only the walk's own work lengthens the rest. Being preempted, or freeing gigabytes once, would
+ * put the next trim off for minutes. */
 static void trim(struct container *container)
 {
-    int64_t began = shm_now();
+    int64_t began = cpu_time();
     if (!container_is_damaged(container)) {
         /* A client's word that it has closed is lost if the socket is full, or the broker new. */
         struct member *member;
@@ -146,11 +157,11 @@ static void trim(struct container *container)
         if (TAILQ_FIRST(&container->regions) != TAILQ_LAST(&container->regions, region_list))
             sweep(container, true);
     }
+    int64_t rest = TRIM_INTERVAL + (cpu_time() - began) * TRIM_REST_FACTOR;
     if (!container_is_damaged(container))
         retire_empty_regions(container, true);
     container->unused_trims = container_is_unused(container) ? container->unused_trims + 1 : 0;
-    int64_t now = shm_now();
-    container->trim_at = now + TRIM_INTERVAL + (now - began) * TRIM_REST_FACTOR;
+    container->trim_at = shm_now() + rest;
 }
 
 int64_t upkeep_run(void)
