@@ -106,6 +106,10 @@ static struct shm_text *new_obstacle(struct job *job)
 static bool within_limits(struct job *job, uint64_t bytes)
 {
     const struct container *container = job->container;
+    struct shm_text by_others = {""};
+    if (broker.bytes_mapped > container->bytes_mapped)
+        shm_text_add(&by_others, " (%s of it by other containers)",
+                     shm_bytes_text(broker.bytes_mapped - container->bytes_mapped).text);
     if (bytes > quota_room(container))
         shm_text_add(new_obstacle(job),
                      "its quota is %s, of which %s is mapped; release tensors, or create it with a "
@@ -115,9 +119,9 @@ static bool within_limits(struct job *job, uint64_t bytes)
     else if (bytes > room_for(container))
         shm_text_add(new_obstacle(job),
                      "the broker's --max-memory is %s (%" PRIu64
-                     " bytes), of which %s is mapped; release tensors, or raise it",
+                     " bytes), of which %s is mapped%s; release tensors, or raise it",
                      shm_bytes_text(broker.options.max_memory).text, broker.options.max_memory,
-                     shm_bytes_text(broker.bytes_mapped).text);
+                     shm_bytes_text(broker.bytes_mapped).text, by_others.text);
     else if (!unused_number(container))
         shm_text_add(new_obstacle(job),
                      "it has %d regions, which is the most it can; release tensors",
@@ -159,7 +163,7 @@ static void explain_failure(struct job *job, bool hugetlb, uint64_t bytes, int c
     else if (hugetlb && no_pages)
         shm_text_add(obstacle,
                      "%" PRIu64 " hugetlb pages are free but the broker may not have them; raise "
-                                "the hugetlb limit of its cgroup or mount",
+                     "the hugetlb limit of its cgroup or mount",
                      free_pages);
     else if (no_pages && broker.options.store)
         shm_text_add(obstacle, "the --hugetlbfs folder is full; mount it with a larger size");

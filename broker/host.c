@@ -86,7 +86,11 @@ static uint64_t least_over_cgroups(const char *controller,
 
 static uint64_t cgroup_limit(const char *folder, bool version_1)
 {
-    return read_number(folder, version_1 ? "memory.limit_in_bytes" : "memory.max", "", UNLIMITED);
+    if (version_1)
+        return read_number(folder, "memory.limit_in_bytes", "", UNLIMITED);
+    /* Past memory.high nothing is killed, but the broker would be throttled to a standstill. */
+    return shm_min(read_number(folder, "memory.max", "", UNLIMITED),
+                   read_number(folder, "memory.high", "", UNLIMITED));
 }
 
 /* Leaves others a sixteenth of the whole, so that they are not killed for our last page. */
@@ -124,13 +128,14 @@ uint64_t host_headroom(int node, const char **limited_by)
 {
     uint64_t total = meminfo_bytes("MemTotal:");
     uint64_t on_host = less_margin(meminfo_bytes("MemAvailable:"), total);
-    uint64_t on_node =
-        node == DEVICE_NO_NODE ? UNLIMITED : less_margin(device_node_available_bytes(node), total);
+    uint64_t on_node = device_node_available_bytes(node);
+    on_node = less_margin(on_node, total);
     uint64_t in_cgroup = least_over_cgroups("memory", cgroup_headroom);
     uint64_t least = shm_min(on_host, shm_min(on_node, in_cgroup));
-    *limited_by = least == in_cgroup ? "the broker's memory cgroup"
-                  : least == on_host ? "the host"
-                                     : "that NUMA node";
+    *limited_by = least == in_cgroup       ? "the broker's memory cgroup"
+                  : least == on_host       ? "the host"
+                  : node != DEVICE_NO_NODE ? "that NUMA node"
+                                           : "the set of NUMA nodes that the broker may use";
     return least;
 }
 
@@ -175,7 +180,8 @@ struct shm_text host_reserve_command(uint64_t page_size, int node, uint64_t more
 {
     struct shm_text folder = pool_folder(page_size, node);
     struct shm_text command = {""};
-    if (node == DEVICE_NO_NODE)
+    /* Where a surplus is allowed, hugeadm would take from it what it adds to the pool. */
+    if (node == DEVICE_NO_NODE && !read_number(folder.text, "nr_overcommit_hugepages", "", 0))
         shm_text_add(&command, "sudo hugeadm --pool-pages-min %s:+%" PRIu64,
                      page_size == 2 * MIB ? "2M" : "1G", more_pages);
     else

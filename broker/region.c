@@ -127,6 +127,16 @@ static void settle_for_base_pages(struct region *region)
     region->page_size = base_page_size();
 }
 
+/* Counts the next bytes as filled. The slow way to find the node is taken once, at the end. */
+static void observe(struct region *region, uint64_t bytes)
+{
+    region->node =
+        device_observe_node(region->base + region->filled, bytes, region->page_size, region->node);
+    region->filled += bytes;
+    if (region->filled == region->bytes && region->node == DEVICE_NODE_UNSEEN)
+        region->node = device_node_of_mapping(region->base);
+}
+
 int region_fill_some(struct region *region)
 {
     char *start = region->base + region->filled;
@@ -142,10 +152,10 @@ int region_fill_some(struct region *region)
     if (cause)
         return cause;
 
-    region->node = device_observe_node(region->base, start, bytes, region->page_size, region->node);
-    region->filled += bytes;
-    return region->place == SHM_PLACE_HOST || region->node == node_of_place(region->place) ? 0
-                                                                                           : EXDEV;
+    observe(region, bytes);
+    bool misplaced = region->place != SHM_PLACE_HOST && region->node != DEVICE_NODE_UNSEEN &&
+                     region->node != node_of_place(region->place);
+    return misplaced ? EXDEV : 0;
 }
 
 static void enter(struct container *container, struct region *region)
@@ -182,9 +192,7 @@ int region_adopt(struct container *container, uint32_t number, int fd, uint64_t 
     }
     if (region->kind == PAGE_TRANSPARENT && madvise(region->base, bytes, MADV_COLLAPSE) < 0)
         settle_for_base_pages(region);
-    region->node =
-        device_observe_node(region->base, region->base, bytes, region->page_size, region->node);
-    region->filled = bytes;
+    observe(region, bytes);
     enter(container, region);
     return 0;
 }

@@ -13,18 +13,22 @@ static struct {
     bool has_cpus[DEVICE_MAX_NODES];
     int16_t node_of_cpu[TOPOLOGY_MAX_CPUS];
     char node_list[128];
+    int sole_node;
 } host;
 static pthread_once_t host_read = PTHREAD_ONCE_INIT;
 
-/* Reads a list such as "0-3,8". */
-static bool read_list(const char *path, bool *members, long limit)
+/* Reads a list such as "0-3,8" from the first line that starts with `key`. */
+static bool read_list(const char *path, const char *key, bool *members, long limit)
 {
     FILE *file = fopen(path, "re");
     if (!file)
         return false;
     char *line = NULL;
     size_t capacity = 0;
-    char *next = getline(&line, &capacity, file) > 0 ? line : "";
+    bool found = false;
+    while (!found && getline(&line, &capacity, file) > 0)
+        found = strncmp(line, key, strlen(key)) == 0;
+    char *next = found ? line + strlen(key) : "";
     while (*next >= '0' && *next <= '9') {
         long first = strtol(next, &next, 10);
         long last = *next == '-' ? strtol(next + 1, &next, 10) : first;
@@ -34,13 +38,13 @@ static bool read_list(const char *path, bool *members, long limit)
     }
     free(line);
     fclose(file);
-    return true;
+    return found;
 }
 
 static void read_host(void)
 {
-    if (!read_list("/sys/devices/system/node/online", host.online, DEVICE_MAX_NODES) ||
-        !read_list("/sys/devices/system/node/has_memory", host.has_memory, DEVICE_MAX_NODES))
+    if (!read_list("/sys/devices/system/node/online", "", host.online, DEVICE_MAX_NODES) ||
+        !read_list("/sys/devices/system/node/has_memory", "", host.has_memory, DEVICE_MAX_NODES))
         host.online[0] = host.has_memory[0] = host.has_cpus[0] = true;
 
     for (int node = 0; node < DEVICE_MAX_NODES; node++) {
@@ -49,7 +53,7 @@ static void read_host(void)
         char path[64];
         bool cpus[TOPOLOGY_MAX_CPUS] = {false};
         snprintf(path, sizeof(path), "/sys/devices/system/node/node%d/cpulist", node);
-        read_list(path, cpus, TOPOLOGY_MAX_CPUS);
+        read_list(path, "", cpus, TOPOLOGY_MAX_CPUS);
         for (int cpu = 0; cpu < TOPOLOGY_MAX_CPUS; cpu++) {
             if (cpus[cpu]) {
                 host.node_of_cpu[cpu] = (int16_t)node;
@@ -57,9 +61,11 @@ static void read_host(void)
             }
         }
         size_t used = strlen(host.node_list);
-        if (host.has_memory[node])
-            snprintf(host.node_list + used, sizeof(host.node_list) - used, "%s%d", used ? ", " : "",
-                     node);
+        if (!host.has_memory[node])
+            continue;
+        host.sole_node = used ? DEVICE_NO_NODE : node;
+        snprintf(host.node_list + used, sizeof(host.node_list) - used, "%s%d", used ? ", " : "",
+                 node);
     }
 }
 
@@ -96,6 +102,20 @@ void topology_cpus_of_node(int node, struct cpus *cpus)
     for (size_t cpu = 0; cpu < TOPOLOGY_MAX_CPUS; cpu++)
         if (topology_node_of_cpu((int)cpu) == node)
             CPU_SET_S(cpu, sizeof(*cpus), cpus->sets);
+}
+
+void topology_allowed_nodes(bool allowed[DEVICE_MAX_NODES])
+{
+    memset(allowed, 0, DEVICE_MAX_NODES);
+    if (!read_list("/proc/self/status", "Mems_allowed_list:\t", allowed, DEVICE_MAX_NODES))
+        for (int node = 0; node < DEVICE_MAX_NODES; node++)
+            allowed[node] = topology_node_has_memory(node);
+}
+
+int topology_sole_node(void)
+{
+    pthread_once(&host_read, read_host);
+    return host.sole_node;
 }
 
 const char *topology_node_list(void)
