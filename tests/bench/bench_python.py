@@ -2,10 +2,13 @@
 
 from harness import HERE, Figures, Ratio, Table, broker, interleave, python, sample
 
+# By default glibc maps and unmaps every 1 MiB buffer, which makes pickling several times slower.
+KEEP_MEMORY = ["env", f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={256 << 20}"]
+
 
 def measure(quick: bool) -> list[Table]:
     def compare(*names: str) -> dict[str, Figures]:
-        program = [python("peers"), HERE / "python_trial.py"]
+        program = [*KEEP_MEMORY, python("peers"), HERE / "python_trial.py"]
         contenders = {name: sample(*program, name, 10 if quick else 300) for name in names}
         return interleave(contenders, rounds=1 if quick else 7)
 
