@@ -170,9 +170,11 @@ extern struct broker broker;
 #define EACH_CONTAINER(container) TAILQ_FOREACH (container, &broker.containers, link)
 
 /* For loops whose body may free the element. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a declaration can have none. */
 #define EACH_SAFELY(type, item, list)                                                              \
     for (type *item = TAILQ_FIRST(list), *item##_next;                                             \
          (item) && (item##_next = TAILQ_NEXT(item, link), true); (item) = item##_next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline int node_of_place(uint32_t place)
 {
@@ -195,12 +197,17 @@ void watch_close(struct watch *watch);
 void loop_run(void);
 
 /* listener.c */
+/* flock(), but outwaits a holder that is on its way out. `holder_lives` may end the wait early. */
+int lock_from_predecessor(int fd, bool (*holder_lives)(void));
 bool listener_open(void);
 bool listener_made_folder(void);
 void listener_close(void);
 
 /* connection.c */
 void connection_accept(int fd);
+/* Says why the caller is about to close the socket. */
+void connection_turn_away(int fd, const char *reason);
+void connection_attach(struct connection *connection, struct member *member);
 void connection_serve(struct connection *connection);
 void connection_reply(struct connection *connection, uint32_t serial, struct answer *answer);
 void connection_close(struct connection *connection);
@@ -229,6 +236,8 @@ void container_op(struct container *container, struct shm_op *op);
 /* Notes what the broker's own attempt came to. True for SHM_OK. */
 bool container_succeeded(struct container *container, enum shm_status status);
 bool container_is_damaged(struct container *container);
+/* Finds files that have been cut short, without touching them. Costs a system call for each. */
+void container_inspect_files(struct container *container);
 int container_refuse_damaged(const struct container *container, struct answer *answer);
 void container_guard_against_sigbus(void);
 
@@ -252,8 +261,9 @@ void object_destroy(struct container *container, struct object *object);
 void object_review(struct container *container, struct object *object);
 bool objects_lie_in(const struct container *container, const struct region *region);
 void objects_review(struct container *container);
-/* The first only reads, so a container that fails it is left as it was found. */
-bool objects_restore(struct container *container);
+/* The first only reads, so a container that fails it is left as it was found. It returns 0, ENOMEM
+ * or EBADMSG. */
+int objects_restore(struct container *container);
 void objects_take_over(struct container *container);
 void objects_free(struct container *container);
 
@@ -331,6 +341,7 @@ enum store_file_kind {
 struct store_file {
     const char *name;
     uint64_t bytes;
+    bool has_holes;
     uint64_t instance;
     uint32_t region;
     struct container_terms terms;

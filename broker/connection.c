@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -17,8 +18,8 @@
 /* Descriptors in unread replies count against the broker's own limit. This is some 16 replies. */
 #define MAX_UNREAD_BYTES 40000
 
-static TAILQ_HEAD(, connection) connections = TAILQ_HEAD_INITIALIZER(connections);
-static size_t connection_count;
+/* Oldest first. The others belong to their members. */
+static TAILQ_HEAD(, connection) unattached = TAILQ_HEAD_INITIALIZER(unattached);
 
 bool peer_in_group(const struct peer *peer, uint32_t group)
 {
@@ -51,52 +52,82 @@ static void socket_ready(struct watch *watch)
     connection_serve(OWNER_OF(watch, struct connection, socket));
 }
 
+void connection_turn_away(int fd, const char *reason)
+{
+    struct answer answer;
+    answer_init(&answer);
+    refuse(&answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot take a connection: %s", reason);
+    answer.reply.serial = SHM_PARTING_SERIAL;
+    send(fd, &answer.reply, sizeof(answer.reply), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+static size_t unattached_allowance(void)
+{
+    struct rlimit files;
+    return getrlimit(RLIMIT_NOFILE, &files) < 0
+               ? MAX_UNATTACHED_PER_USER
+               : shm_min(MAX_UNATTACHED_PER_USER, files.rlim_cur / 4 + 1);
+}
+
 /* A flood costs its own user their oldest silent connection, and nobody else anything. */
 static void limit_unattached(uid_t uid)
 {
     struct connection *connection, *oldest = NULL;
     size_t count = 0;
-    if (connection_count <= MAX_UNATTACHED_PER_USER)
-        return;
-    TAILQ_FOREACH (connection, &connections, link) {
-        if (!connection->member && connection->peer.uid == uid && count++ == 0)
+    TAILQ_FOREACH (connection, &unattached, link) {
+        if (connection->peer.uid == uid && count++ == 0)
             oldest = connection;
     }
-    if (count > MAX_UNATTACHED_PER_USER)
+    if (count > 1 && count > unattached_allowance()) {
+        connection_turn_away(oldest->socket.fd, "this user has too many that have not attached");
         connection_close(oldest);
+    }
 }
 
 void connection_accept(int fd)
 {
     struct connection *connection = calloc(1, sizeof(*connection));
     if (!connection) {
+        connection_turn_away(fd, "it is out of memory");
         close(fd);
         return;
     }
-    TAILQ_INSERT_TAIL(&connections, connection, link);
-    connection_count++;
+    TAILQ_INSERT_TAIL(&unattached, connection, link);
     if (watch_start(&connection->socket, fd, socket_ready) && identify(fd, &connection->peer))
         limit_unattached(connection->peer.uid);
     else
         connection_close(connection);
 }
 
+void connection_attach(struct connection *connection, struct member *member)
+{
+    TAILQ_REMOVE(&unattached, connection, link);
+    connection->member = member;
+    member->connection = connection;
+}
+
 void connection_close(struct connection *connection)
 {
     if (connection->member)
         connection->member->connection = NULL;
+    else
+        TAILQ_REMOVE(&unattached, connection, link);
     growth_forget_connection(connection);
     watch_close(&connection->socket);
-    TAILQ_REMOVE(&connections, connection, link);
-    connection_count--;
     free(connection->peer.groups);
     free(connection);
 }
 
 void connections_close_all(void)
 {
-    EACH_SAFELY (struct connection, connection, &connections)
+    EACH_SAFELY (struct connection, connection, &unattached)
         connection_close(connection);
+    const struct container *container;
+    const struct member *member;
+    EACH_CONTAINER (container)
+        TAILQ_FOREACH (member, &container->members, link)
+            if (member->connection)
+                connection_close(member->connection);
 }
 
 /* Returns the packet's full length, and in *fd the first descriptor that came with it. */
@@ -232,7 +263,7 @@ int answer_add_fd(struct answer *answer, int fd)
     return TSTAGE_OK;
 }
 
-/* A reply that cannot be sent is dropped, and its request times out. */
+/* A reply to a peer that does not read is dropped. */
 void connection_reply(struct connection *connection, uint32_t serial, struct answer *answer)
 {
     union {
@@ -254,11 +285,15 @@ void connection_reply(struct connection *connection, uint32_t serial, struct ans
         memcpy(CMSG_DATA(&control.header), answer->fds, count * sizeof(int));
     }
 
-    int unread = 0;
+    int fd = connection->socket.fd, unread = 0;
     answer->reply.serial = serial;
-    if (count == 0 || ioctl(connection->socket.fd, SIOCOUTQ, &unread) < 0 ||
-        unread < MAX_UNREAD_BYTES)
-        sendmsg(connection->socket.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if ((count == 0 || ioctl(fd, SIOCOUTQ, &unread) < 0 || unread < MAX_UNREAD_BYTES) &&
+        sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL) < 0) {
+        if (count > 0)
+            refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot pass a file: %s",
+                   strerror(errno));
+        send(fd, &answer->reply, sizeof(answer->reply), MSG_DONTWAIT | MSG_NOSIGNAL);
+    }
     for (int i = 0; i < SHM_MESSAGE_FDS; i++)
         if (answer->fds[i] >= 0)
             close(answer->fds[i]);

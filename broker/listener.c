@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,14 +17,16 @@
 
 #define PRIVATE_FOLDER "/tstage-XXXXXX"
 #define PRIVATE_SOCKET "/tstage.sock"
+#define PREDECESSOR_GRACE (2 * SHM_SECOND)
+#define PREDECESSOR_POLL_MS 10
+#define PROBE_MS 200
 
 static struct {
     struct watch socket;
     struct sockaddr_un address;
     char lock_path[sizeof(((struct sockaddr_un *)NULL)->sun_path) + sizeof(".lock")];
     struct shm_text private_folder;
-    bool locked;
-    bool bound;
+    struct stat lock_file, socket_file; /* with no links until they are ours */
     int spare_fd;
 } listener = {.socket.fd = -1, .address.sun_family = AF_UNIX};
 
@@ -35,7 +38,11 @@ static void accept_one(struct watch *watch)
     } else if (errno == EMFILE || errno == ENFILE) {
         /* Turn the caller away, or it would stay pending and keep the loop spinning. */
         close(listener.spare_fd);
-        close(accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC));
+        fd = accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC);
+        if (fd >= 0) {
+            connection_turn_away(fd, "it has too many open files; raise its ulimit -n");
+            close(fd);
+        }
         listener.spare_fd = fcntl(watch->fd, F_DUPFD_CLOEXEC, 0);
     }
 }
@@ -61,6 +68,7 @@ static bool make_folder(bool must_be_ours)
     struct sockaddr_un copy = listener.address;
     const char *folder = dirname(copy.sun_path);
     struct stat info;
+    umask(0022);
     if (mkdir(folder, broker.options.group == SHM_NO_ID ? 0700 : 0755) < 0 && errno != EEXIST)
         return give_up("cannot make the socket's folder %s: %s", shm_quote(folder).text,
                        strerror(errno));
@@ -103,25 +111,66 @@ static bool refuse_second_broker(void)
                    shm_quote(broker.options.socket).text);
 }
 
+/* Returns 0 or an errno, and with `answered` sends an empty message, which any broker refuses. */
+static int probe(bool *answered)
+{
+    struct pollfd socket_state = {
+        .fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), .events = POLLIN};
+    int fd = socket_state.fd;
+    if (fd < 0)
+        return errno;
+    int cause =
+        connect(fd, (struct sockaddr *)&listener.address, sizeof(listener.address)) < 0 ? errno : 0;
+    char byte;
+    if (answered)
+        *answered = !cause && send(fd, "", 0, MSG_NOSIGNAL) == 0 &&
+                    poll(&socket_state, 1, PROBE_MS) > 0 && recv(fd, &byte, 1, 0) > 0;
+    close(fd);
+    return cause;
+}
+
+static bool broker_answers(void)
+{
+    bool answered = false;
+    probe(&answered);
+    return answered;
+}
+
+/* A broker that has been killed keeps its locks until the kernel has unmapped its regions. */
+int lock_from_predecessor(int fd, bool (*holder_lives)(void))
+{
+    int64_t deadline = shm_now() + PREDECESSOR_GRACE;
+    while (flock(fd, LOCK_EX | LOCK_NB) < 0) {
+        if (errno != EWOULDBLOCK)
+            return errno;
+        if (shm_now() >= deadline || (holder_lives && holder_lives()))
+            return EWOULDBLOCK;
+        poll(NULL, 0, PREDECESSOR_POLL_MS);
+    }
+    return 0;
+}
+
 /* The descriptor stays open for as long as the process lives. */
 static bool take_lock(void)
 {
-    while (!listener.locked) {
-        int fd = open(listener.lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-        if (fd < 0)
-            return give_up("cannot create %s: %s", shm_quote(listener.lock_path).text,
-                           strerror(errno));
-        if (flock(fd, LOCK_EX | LOCK_NB) < 0) {
-            close(fd);
-            return refuse_second_broker();
-        }
-        /* A broker that was just leaving may have unlinked the file that we opened. */
+    struct shm_text path = shm_quote(listener.lock_path);
+    for (;;) {
         struct stat info;
-        listener.locked = fstat(fd, &info) < 0 || info.st_nlink > 0;
-        if (!listener.locked)
-            close(fd);
+        int fd = open(listener.lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+        int cause = fd < 0 ? errno : lock_from_predecessor(fd, broker_answers);
+        if (cause == EWOULDBLOCK)
+            return refuse_second_broker();
+        if (cause || fstat(fd, &info) < 0)
+            return give_up("cannot lock %s: %s", path.text, strerror(cause ? cause : errno));
+        if (!S_ISREG(info.st_mode) || info.st_size > 0)
+            return give_up("%s exists and is not a broker's lock file; choose another --socket",
+                           path.text);
+        listener.lock_file = info;
+        if (info.st_nlink > 0)
+            return true;
+        /* A broker that was just leaving has unlinked the file that we opened. */
+        close(fd);
     }
-    return true;
 }
 
 static bool clear_stale_socket(void)
@@ -134,14 +183,13 @@ static bool clear_stale_socket(void)
         return give_up("%s exists and is not a socket; choose another --socket",
                        shm_quote(path).text);
 
-    /* Its lock file may have been cleaned away, or it may be another program's. */
-    int probe = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    bool stale =
-        connect(probe, (struct sockaddr *)&listener.address, sizeof(listener.address)) < 0 &&
-        errno == ECONNREFUSED;
-    close(probe);
-    if (!stale)
+    /* A broker's lock file may have been cleaned away, or the socket may be another program's. */
+    int cause = probe(NULL);
+    if (cause == 0 || cause == EAGAIN)
         return refuse_second_broker();
+    if (cause != ECONNREFUSED)
+        return give_up("%s may be in use (%s); choose another --socket", shm_quote(path).text,
+                       cause == EPROTOTYPE ? "it is another program's socket" : strerror(cause));
     return unlink(path) == 0 ||
            give_up("cannot remove the stale socket %s: %s", shm_quote(path).text, strerror(errno));
 }
@@ -154,14 +202,14 @@ bool listener_open(void)
     uint32_t group = broker.options.group;
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     umask(0177);
-    listener.bound =
-        fd >= 0 && bind(fd, (struct sockaddr *)&listener.address, sizeof(listener.address)) == 0;
-    if (listener.bound && group != SHM_NO_ID &&
-        (chown(path, (uid_t)-1, group) < 0 || chmod(path, 0660) < 0))
+    bool bound = fd >= 0 &&
+                 bind(fd, (struct sockaddr *)&listener.address, sizeof(listener.address)) == 0 &&
+                 lstat(path, &listener.socket_file) == 0;
+    if (bound && group != SHM_NO_ID &&
+        (lchown(path, (uid_t)-1, group) < 0 || chmod(path, 0660) < 0))
         return give_up("cannot give %s to group %u, of which this user has to be a member: %s",
                        shm_quote(path).text, group, strerror(errno));
-    if (!listener.bound || listen(fd, SOMAXCONN) < 0 ||
-        !watch_start(&listener.socket, fd, accept_one))
+    if (!bound || listen(fd, SOMAXCONN) < 0 || !watch_start(&listener.socket, fd, accept_one))
         return give_up("cannot listen on %s: %s", shm_quote(path).text, strerror(errno));
     listener.spare_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     return true;
@@ -172,15 +220,22 @@ bool listener_made_folder(void)
     return listener.private_folder.text[0];
 }
 
+/* If somebody has cleaned our files away, their names may be another broker's by now. */
+static void unlink_if_ours(const char *path, const struct stat *ours)
+{
+    struct stat found;
+    if (ours->st_nlink > 0 && lstat(path, &found) == 0 && found.st_dev == ours->st_dev &&
+        found.st_ino == ours->st_ino)
+        unlink(path);
+}
+
 void listener_close(void)
 {
+    unlink_if_ours(listener.address.sun_path, &listener.socket_file);
     if (listener.socket.fd >= 0)
         close(listener.spare_fd);
     watch_close(&listener.socket);
-    if (listener.bound)
-        unlink(listener.address.sun_path);
-    if (listener.locked)
-        unlink(listener.lock_path);
+    unlink_if_ours(listener.lock_path, &listener.lock_file);
     if (listener.private_folder.text[0])
         rmdir(listener.private_folder.text);
 }

@@ -2,6 +2,7 @@
 #include "broker.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,7 +27,10 @@ static bool watch_signals(void)
     sigemptyset(&ending);
     sigaddset(&ending, SIGINT);
     sigaddset(&ending, SIGTERM);
-    sigaddset(&ending, SIGHUP);
+    /* A blocked signal is delivered even if nohup has had it ignored. */
+    struct sigaction hangup;
+    if (sigaction(SIGHUP, NULL, &hangup) < 0 || hangup.sa_handler != SIG_IGN)
+        sigaddset(&ending, SIGHUP);
     sigprocmask(SIG_BLOCK, &ending, NULL);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGTTOU, SIG_IGN);
@@ -53,6 +57,14 @@ static void close_inherited_fds(void)
         broker.options.private_fd > STDERR_FILENO ? broker.options.private_fd : STDERR_FILENO;
     syscall(SYS_close_range, STDERR_FILENO + 1, kept - 1, 0);
     syscall(SYS_close_range, kept + 1, ~0U, 0);
+}
+
+/* Otherwise a file of ours could get the number of stderr, and be written over by a notice. */
+static void occupy_standard_fds(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0)
+            return;
 }
 
 static void raise_fd_limit(void)
@@ -125,6 +137,7 @@ int main(int argc, char **argv)
     bool is_private = broker.options.private_fd >= 0;
     if (is_private || broker.options.exit_when_idle)
         close_inherited_fds();
+    occupy_standard_fds();
     raise_fd_limit();
     broker.started_at = shm_now();
 

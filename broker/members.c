@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 struct member *member_new(struct container *container, uint32_t id)
@@ -117,19 +118,26 @@ static struct member *readmit(struct container *container, uint32_t id, struct a
     return NULL;
 }
 
+/* Anything else, such as the client's own end of the socket, could hide its death. */
+static bool is_pidfd(int fd)
+{
+    siginfo_t info;
+    return fd >= 0 &&
+           (waitid(P_PIDFD, (id_t)fd, &info, WEXITED | WNOHANG | WNOWAIT) == 0 || errno == ECHILD);
+}
+
 int member_attach(struct connection *connection, struct container *container,
                   const struct shm_request *request, int *pidfd, struct answer *answer)
 {
     const struct region *root = region_find(container, SHM_ROOT_REGION);
-    if (answer_add_fd(answer, root->fd) != TSTAGE_OK)
+    if (!request->client && answer_add_fd(answer, root->fd) != TSTAGE_OK)
         return answer->reply.status;
     struct member *member =
         request->client ? readmit(container, request->client, answer) : admit(container, answer);
     if (!member)
         return answer->reply.status;
 
-    connection->member = member;
-    member->connection = connection;
+    connection_attach(connection, member);
     member->uid = connection->peer.uid;
     member->pid = connection->peer.pid;
     member->place = request->place ? request->place : container->terms.place;
@@ -137,8 +145,10 @@ int member_attach(struct connection *connection, struct container *container,
     shm_store(&container->space.root->slots[shm_client_slot(member->id)].pid,
               (uint64_t)member->pid);
     /* Without a pidfd, as under an old seccomp profile, the socket alone has to do. */
-    watch_start(&member->process, *pidfd, process_ended);
-    *pidfd = -1;
+    if (is_pidfd(*pidfd)) {
+        watch_start(&member->process, *pidfd, process_ended);
+        *pidfd = -1;
+    }
     container->unused_trims = 0;
 
     answer->reply.instance = container->instance;

@@ -4,6 +4,7 @@
 #include <shm/alloc.h>
 #include <shm/tuple.h>
 
+#include <errno.h>
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
@@ -64,8 +65,8 @@ int object_open(struct member *member, const struct shm_request *request, struct
     return object ? grant(member, object, answer) : answer->reply.status;
 }
 
-/* Reads an object that a client built, or that an earlier broker listed. NULL if it is malformed.
- */
+/* Reads an object that a client built, or that an earlier broker listed. NULL sets errno, to
+ * EBADMSG if the object is malformed. */
 static struct object *load(struct container *container, shm_ref ref)
 {
     struct object *object = calloc(1, sizeof(*object));
@@ -79,7 +80,9 @@ static struct object *load(struct container *container, shm_ref ref)
         if (object->value)
             return object;
     }
+    int cause = object ? EBADMSG : ENOMEM;
     free(object);
+    errno = cause;
     return NULL;
 }
 
@@ -145,6 +148,8 @@ int object_create(struct member *member, const struct shm_request *request, stru
 {
     struct container *container = member->container;
     struct object *offered = load(container, request->ref);
+    if (!offered && errno == ENOMEM)
+        return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker is out of memory");
     if (!offered)
         return refuse(answer, TSTAGE_INVALID_ARGUMENT,
                       "the broker cannot read the object that was offered");
@@ -257,24 +262,26 @@ void objects_review(struct container *container)
         object_review(container, object);
 }
 
-bool objects_restore(struct container *container)
+int objects_restore(struct container *container)
 {
     for (uint32_t index = 0; index < SHM_OBJECTS; index++) {
         shm_ref ref = shm_load(&container->space.root->objects[index]);
         if (!ref)
             continue;
         struct object *object = load(container, ref);
-        if (object && shm_is_destroyed(&object->handle))
+        if (!object)
+            return errno;
+        if (shm_is_destroyed(&object->handle))
             mark_destroyed(container, object);
-        if (!object || object->handle.id % SHM_OBJECTS != index ||
-            (object->state == OBJECT_NAMED &&
-             object_by_name(container, object->handle.definition.name)) ||
-            !enter(container, object)) {
+        bool clashes = object->handle.id % SHM_OBJECTS != index ||
+                       (object->state == OBJECT_NAMED &&
+                        object_by_name(container, object->handle.definition.name));
+        if (clashes || !enter(container, object)) {
             free(object);
-            return false;
+            return clashes ? EBADMSG : ENOMEM;
         }
     }
-    return true;
+    return 0;
 }
 
 void objects_take_over(struct container *container)

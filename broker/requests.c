@@ -146,6 +146,7 @@ static int attach(struct connection *connection, const struct shm_request *reque
                       terms.name);
     if (!container && container_create(&terms, answer, &container) != TSTAGE_OK)
         return answer->reply.status;
+    container_inspect_files(container);
     if (container_is_damaged(container))
         return container_refuse_damaged(container, answer);
     return member_attach(connection, container, request, pidfd, answer);
@@ -201,17 +202,17 @@ static int serve(struct connection *connection, const struct shm_request *reques
                       "this broker is user %u's and is not open to user %u. Start your own, or "
                       "have it run with --group",
                       geteuid(), peer->uid);
-    switch (request->type) {
-    case SHM_ASK_STATUS:
+    if (request->type == SHM_ASK_STATUS)
         return report_status(connection, request, answer);
+    if (connection->member)
+        return serve_member(connection->member, request, answer);
+    switch (request->type) {
     case SHM_ASK_CREATE_CONTAINER:
         return create_container(peer, request, answer);
     case SHM_ASK_REMOVE_CONTAINER:
         return remove_container(peer, request, answer);
-    case SHM_ASK_ATTACH:
-        return attach(connection, request, pidfd, answer);
     default:
-        return serve_member(connection->member, request, answer);
+        return attach(connection, request, pidfd, answer);
     }
 }
 

@@ -5,6 +5,8 @@
 #include <shm/heap.h>
 #include <shm/recovery.h>
 
+#include <errno.h>
+#include <string.h>
 #include <unistd.h>
 
 /* The kernel reports a close a moment before it drops that file's locks. */
@@ -14,7 +16,15 @@
 
 static struct watch closes = {.fd = -1};
 static int64_t poll_at = SHM_NEVER;
-static bool out_of_memory;
+
+/* An errno that says nothing about the files, so no container is refused for it. */
+static int shortage;
+
+static void note_shortage(int cause)
+{
+    if (cause == ENOMEM || cause == EMFILE || cause == ENFILE)
+        shortage = cause;
+}
 
 static struct container *container_of_file(const struct store_file *file)
 {
@@ -40,8 +50,8 @@ static void read_record(const struct store_file *file)
 {
     if (container_of_file(file) || container_find(file->terms.name))
         leave_alone(file);
-    else
-        out_of_memory |= !container_new(&file->terms, file->instance);
+    else if (!container_new(&file->terms, file->instance))
+        shortage = ENOMEM;
 }
 
 /* Reads the file before it is mapped, when it being short is not yet a signal. */
@@ -58,6 +68,8 @@ static const char *header_problem(int fd, const struct store_file *file)
     if (shm_load(&header.bytes) != file->bytes || file->bytes < smallest + 2 * (uint64_t)SHM_UNIT ||
         file->bytes % (2 * MIB) != 0 || file->bytes >> SHM_OFFSET_BITS)
         return "a region file has been cut short or extended";
+    if (file->has_holes)
+        return "a region file has lost some of its pages";
     if (shm_load(&header.instance) != file->instance ||
         shm_load(&header.self) !=
             shm_ref_make(file->region, offsetof(struct shm_region_header, self)))
@@ -73,35 +85,48 @@ static void map_region(const struct store_file *file)
     if (!container || container->refusal)
         return;
     int fd = store_open_file(file->name);
-    container->refusal = fd < 0 ? "a region file cannot be opened" : header_problem(fd, file);
-    if (!container->refusal &&
-        atomic_load(&container->space.mappings[file->region % SHM_REGIONS].number))
+    int cause = fd < 0 ? errno : 0;
+    container->refusal = fd < 0 ? NULL : header_problem(fd, file);
+    if (atomic_load(&container->space.mappings[file->region % SHM_REGIONS].number))
         container->refusal = "two region files have one index";
-    if (container->refusal && fd >= 0)
+    if (fd >= 0 && container->refusal)
         close(fd);
-    if (!container->refusal && region_adopt(container, file->region, fd, file->bytes) != 0)
-        container->refusal = "a region file cannot be mapped";
+    else if (fd >= 0)
+        cause = region_adopt(container, file->region, fd, file->bytes);
+    if (cause)
+        container->refusal = "a region file cannot be opened and mapped";
+    note_shortage(cause);
 }
 
-static void ignore_block(struct shm_op *op, struct shm_block *block, void *context)
+static void discard_unfinished(const struct store_file *file)
 {
-    (void)op, (void)block, (void)context;
+    const struct container *container = container_of_file(file);
+    if (container && !container->refusal)
+        store_unlink(file);
 }
 
-/* A walk without the lock can fail while a client is cutting a block, or died doing so. It is
- * evidence only if it keeps failing while the lock is free. */
+static void remember_block(struct shm_op *op, struct shm_block *block, void *last)
+{
+    (void)op;
+    *(const struct shm_block **)last = block;
+}
+
+/* A walk without the lock can fail while a client is cutting or freeing a block, or died doing so.
+ * It is evidence only if it keeps failing at one place while the lock is free. */
 static bool heap_is_sound(struct container *container, uint32_t number)
 {
-    const struct shm_lock *lock = &container->space.root->regions[number % SHM_REGIONS].lock;
+    const struct shm_region_entry *entry = &container->space.root->regions[number % SHM_REGIONS];
+    uint64_t allocations = shm_load_acquire(&entry->allocations);
+    const struct shm_block *first_failure = NULL;
     struct shm_op op;
     container_op(container, &op);
     for (int tries = 0; tries < 3; tries++) {
-        const shm_word *allocations =
-            &container->space.root->regions[number % SHM_REGIONS].allocations;
-        uint64_t before = shm_load_acquire(allocations);
-        if (shm_heap_walk(&op, number, ignore_block, NULL) == SHM_OK || shm_lock_holder(lock) ||
-            shm_load_acquire(allocations) != before)
+        const struct shm_block *last = NULL;
+        if (shm_heap_walk(&op, number, remember_block, &last) == SHM_OK ||
+            shm_lock_holder(&entry->lock) || shm_load_acquire(&entry->allocations) != allocations ||
+            (tries > 0 && last != first_failure))
             return true;
+        first_failure = last;
     }
     return false;
 }
@@ -131,7 +156,9 @@ static const char *examine(struct container *container)
         if (id && (id > SHM_CLIENT_MASK || slot == 0 || shm_client_slot(id) != slot))
             return "its list of clients has been overwritten";
     }
-    return objects_restore(container) ? NULL : "one of its objects has been overwritten";
+    int cause = objects_restore(container);
+    note_shortage(cause);
+    return cause ? "one of its objects has been overwritten" : NULL;
 }
 
 static void refuse_container(struct container *container)
@@ -143,6 +170,19 @@ static void refuse_container(struct container *container)
     container->collect_at = SHM_NEVER;
     note("container '%s' was not adopted, and its files are untouched: %s", container->terms.name,
          container->refusal);
+}
+
+/* The folder lists them in any order. */
+static void sort_regions(struct container *container)
+{
+    for (uint32_t index = 0; index < SHM_REGIONS; index++) {
+        uint32_t number = atomic_load(&container->space.mappings[index].number);
+        struct region *region = number ? region_find(container, number) : NULL;
+        if (region) {
+            TAILQ_REMOVE(&container->regions, region, link);
+            TAILQ_INSERT_TAIL(&container->regions, region, link);
+        }
+    }
 }
 
 static void take_over(struct container *container)
@@ -173,6 +213,7 @@ static void take_over(struct container *container)
             shm_live_region(root, region->number % SHM_REGIONS) != region->number)
             region_free(container, region, true);
     }
+    sort_regions(container);
     shm_fetch_add(&root->regions_added, 1);
 
     for (uint32_t slot = 1; slot < SHM_SLOTS; slot++) {
@@ -180,7 +221,8 @@ static void take_over(struct container *container)
             (uint32_t)(shm_load(&root->slots[slot].id) & SHM_CLIENT_MASK) >> SHM_SLOT_BITS;
         struct member *member =
             generation ? member_new(container, generation << SHM_SLOT_BITS | slot) : NULL;
-        out_of_memory |= generation && !member;
+        if (generation && !member)
+            shortage = ENOMEM;
         if (member) {
             member->pid = (pid_t)(shm_load(&root->slots[slot].pid) & INT32_MAX);
             container->inherited_members++;
@@ -199,35 +241,49 @@ bool restore_containers(void)
 {
     if (!broker.options.store)
         return true;
-    if (!store_scan(STORE_TOMBSTONE, finish_removal) ||
-        !store_scan(STORE_UNFINISHED, store_unlink) || !store_scan(STORE_UNKNOWN, leave_alone) ||
-        !store_scan(STORE_RECORD, read_record) || out_of_memory ||
-        !store_scan(STORE_REGION, map_region))
-        return out_of_memory && give_up("out of memory");
+    shortage = 0;
+    if (!store_scan(STORE_TOMBSTONE, finish_removal) || !store_scan(STORE_UNKNOWN, leave_alone) ||
+        !store_scan(STORE_RECORD, read_record) || !store_scan(STORE_REGION, map_region))
+        return false;
 
     EACH_SAFELY (struct container, container, &broker.containers) {
-        /* A record alone is a creation that was interrupted. */
-        if (!container->refusal && TAILQ_EMPTY(&container->regions)) {
-            container_free(container, true);
-            continue;
-        }
-        if (!container->refusal)
+        bool record_alone = !container->refusal && TAILQ_EMPTY(&container->regions);
+        if (!container->refusal && !record_alone)
             container->refusal = examine(container);
-        if (container->refusal)
+        if (shortage)
+            break;
+        if (record_alone) {
+            note("container '%s' has no region file, and is dropped", container->terms.name);
+            container_free(container, true);
+        } else if (container->refusal) {
             refuse_container(container);
-        else
+        } else {
             take_over(container);
+        }
     }
-    if (out_of_memory)
-        return give_up("out of memory");
+    if (shortage)
+        return give_up("cannot adopt the regions in %s, which are left for the next try: %s",
+                       shm_quote(broker.options.store).text, strerror(shortage));
+    if (!store_scan(STORE_UNFINISHED, discard_unfinished))
+        return false;
     watch_start(&closes, store_watch_for_closes(), file_closed);
     poll_at = 0;
     restore_poll_members(shm_now());
+    /* Burying the last broker's clients does not make this one idle. */
+    broker.stopping = false;
     return true;
 }
 
 /* A client of the last broker has no reason to call until it needs something. Until then, its
  * presence lock is the only sign of its life. */
+static void poll_member(struct member *member)
+{
+    uint32_t slot = shm_client_slot(member->id);
+    const shm_word *pid = &member->container->space.root->slots[slot].pid;
+    if (!store_is_present(member->container, slot))
+        member_depart(member, shm_load(pid) & SHM_SAID_GOODBYE);
+}
+
 int64_t restore_poll_members(int64_t now)
 {
     if (now < poll_at)
@@ -236,8 +292,8 @@ int64_t restore_poll_members(int64_t now)
     struct container *container;
     EACH_CONTAINER (container) {
         EACH_SAFELY (struct member, member, &container->members)
-            if (!member->connection && !store_is_present(container, shm_client_slot(member->id)))
-                member_depart(member, false);
+            if (!member->connection)
+                poll_member(member);
         any_left |= container->inherited_members > 0;
     }
     poll_at =

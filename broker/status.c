@@ -26,6 +26,16 @@ struct report {
     json_t *waiters_of[SHM_OBJECTS];
 };
 
+/* Jansson leaves out what it has no memory for, and a report must be whole or fail. */
+static bool lacked_memory;
+
+static void *allocate_or_note(size_t bytes)
+{
+    void *memory = malloc(bytes);
+    lacked_memory |= !memory;
+    return memory;
+}
+
 /* A counter that was read in the middle of an update can be below zero for a moment. */
 static json_t *count(uint64_t value)
 {
@@ -251,6 +261,8 @@ static json_t *describe_broker(int64_t now)
 int status_report(const struct peer *peer, struct container *only, struct answer *answer)
 {
     static struct report report;
+    lacked_memory = false;
+    json_set_alloc_funcs(allocate_or_note, free);
     report.now = shm_now();
     report.bytes_in_use = report.bytes_mapped = 0;
     report.containers = json_array();
@@ -272,10 +284,10 @@ int status_report(const struct peer *peer, struct container *only, struct answer
 
     /* A file, because the text has no bound and a packet has. */
     size_t length = text ? strlen(text) : 0;
-    answer->fds[0] = text ? memfd_create("tstage-status", MFD_CLOEXEC) : -1;
+    answer->fds[0] = text && !lacked_memory ? memfd_create("tstage-status", MFD_CLOEXEC) : -1;
     if (answer->fds[0] < 0 || write(answer->fds[0], text, length) != (ssize_t)length)
         refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot write its status: %s",
-               strerror(errno));
+               strerror(lacked_memory ? ENOMEM : errno));
     answer->reply.bytes = length;
     free(text);
     return answer->reply.status;

@@ -13,7 +13,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/inotify.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -38,8 +37,11 @@ bool store_open(void)
     folder = open(options->store, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder < 0 || fstatfs(folder, &system) < 0 || faccessat(folder, ".", W_OK, AT_EACCESS) < 0)
         return give_up("--hugetlbfs: cannot use %s: %s", path.text, strerror(errno));
-    if (flock(folder, LOCK_EX | LOCK_NB) < 0)
+    int cause = lock_from_predecessor(folder, NULL);
+    if (cause == EWOULDBLOCK)
         return give_up("--hugetlbfs: another broker is using %s", path.text);
+    if (cause)
+        return give_up("--hugetlbfs: cannot lock %s: %s", path.text, strerror(cause));
 
     is_hugetlb = system.f_type == HUGETLBFS_MAGIC;
     if (!is_hugetlb && system.f_type != TMPFS_MAGIC)
@@ -97,18 +99,17 @@ int store_open_file(const char *name)
     return openat(folder, name, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
 }
 
+/* The next broker is not to find a removed container, so its files have no names. */
 int store_create_region(const struct container *container, uint32_t number)
 {
-    return create(region_name(container, number, UNFINISHED).text);
+    return container->removed ? openat(folder, ".", O_RDWR | O_TMPFILE | O_CLOEXEC, 0600)
+                              : create(region_name(container, number, UNFINISHED).text);
 }
 
 int store_commit_region(const struct container *container, uint32_t number)
 {
-    if (folder < 0)
+    if (folder < 0 || container->removed)
         return 0;
-    /* A removed container is not to be found by the next broker. */
-    if (container->removed)
-        return unlinkat(folder, region_name(container, number, UNFINISHED).text, 0) < 0 ? errno : 0;
     return renameat(folder, region_name(container, number, UNFINISHED).text, folder,
                     region_name(container, number, "").text) < 0
                ? errno
@@ -131,8 +132,14 @@ int store_record(const struct container *container, const struct container_terms
     if (renameat(folder, record_name(container->instance, &container->terms).text, folder,
                  name.text) == 0)
         return 0;
-    int fd = create(name.text);
+    int fd = errno == ENOENT ? create(name.text) : -1;
     return fd < 0 || close(fd) < 0 ? errno : 0;
+}
+
+/* What follows the prefix, or NULL if the text does not begin with it. */
+static const char *after(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
 }
 
 static bool each_name(void (*visit)(const char *name, void *context), void *context)
@@ -145,7 +152,7 @@ static bool each_name(void (*visit)(const char *name, void *context), void *cont
         return false;
     }
     for (const struct dirent *entry; (entry = readdir(listing));)
-        if (strncmp(entry->d_name, PREFIX, strlen(PREFIX)) == 0)
+        if (after(entry->d_name, PREFIX))
             visit(entry->d_name, context);
     closedir(listing);
     return true;
@@ -153,7 +160,7 @@ static bool each_name(void (*visit)(const char *name, void *context), void *cont
 
 static void unlink_with_prefix(const char *name, void *prefix)
 {
-    if (strncmp(name, prefix, strlen(prefix)) == 0)
+    if (after(name, prefix))
         unlinkat(folder, name, 0);
 }
 
@@ -187,7 +194,8 @@ int store_open_presence(const struct container *container, uint32_t slot)
     if (folder < 0)
         return -1;
     struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = slot, .l_len = 1};
-    int fd = store_open_file(region_name(container, SHM_ROOT_REGION, "").text);
+    int fd = openat(folder, region_name(container, SHM_ROOT_REGION, "").text,
+                    O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
     if (fd >= 0 && fcntl(fd, F_OFD_SETLK, &lock) < 0) {
         close(fd);
         return -1;
@@ -205,20 +213,21 @@ bool store_is_present(const struct container *container, uint32_t slot)
 int store_watch_for_closes(void)
 {
     int fd = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
-    if (fd >= 0 && inotify_add_watch(fd, broker.options.store, IN_CLOSE_WRITE) < 0) {
+    if (fd >= 0 && inotify_add_watch(fd, broker.options.store, IN_CLOSE) < 0) {
         close(fd);
         return -1;
     }
     return fd;
 }
 
-static bool parse_record(char *fields, struct store_file *file)
+static bool parse_record(const char *fields, struct store_file *file)
 {
     struct container_terms *terms = &file->terms;
     uint64_t numbers[5];
     for (int i = 0; i < 5; i++) {
-        numbers[i] = strtoull(fields, &fields, 16);
-        fields += *fields == '.';
+        char *end;
+        numbers[i] = strtoull(fields, &end, 16);
+        fields = end + (*end == '.');
     }
     *terms = (struct container_terms){
         "",         (uint32_t)numbers[0], (uint32_t)numbers[1], (uint32_t)numbers[2],
@@ -243,21 +252,26 @@ static enum store_file_kind classify(struct store_file *file)
         info.st_uid != geteuid())
         return STORE_UNKNOWN;
     file->bytes = (uint64_t)info.st_size;
-    char *rest;
-    file->instance = strtoull(file->name + strlen(PREFIX), &rest, 16);
-    if (strncmp(rest, "." RECORD, strlen("." RECORD)) == 0)
-        return parse_record(rest + strlen("." RECORD), file) ? STORE_RECORD : STORE_UNKNOWN;
-    if (strcmp(rest, "." REMOVED) == 0)
-        return STORE_TOMBSTONE;
-    if (strncmp(rest, "." REGION, strlen("." REGION)) != 0)
+    file->has_holes = (uint64_t)info.st_blocks * S_BLKSIZE < file->bytes;
+    file->instance = strtoull(file->name + strlen(PREFIX), NULL, 16);
+    struct shm_text prefix = prefix_of(file->instance);
+    const char *rest = after(file->name, prefix.text);
+    if (!rest)
         return STORE_UNKNOWN;
-    uint64_t number = strtoull(rest + strlen("." REGION), &rest, 10);
+    if (after(rest, RECORD))
+        return parse_record(after(rest, RECORD), file) ? STORE_RECORD : STORE_UNKNOWN;
+    if (strcmp(rest, REMOVED) == 0)
+        return STORE_TOMBSTONE;
+    const char *digits = after(rest, REGION);
+    char *suffix;
+    uint64_t number =
+        digits && *digits >= '1' && *digits <= '9' ? strtoull(digits, &suffix, 10) : 0;
     file->region = (uint32_t)number;
     if (number == 0 || number > SHM_MAX_REGION_NUMBER)
         return STORE_UNKNOWN;
-    return !rest[0]                        ? STORE_REGION
-           : strcmp(rest, UNFINISHED) == 0 ? STORE_UNFINISHED
-                                           : STORE_UNKNOWN;
+    return !suffix[0]                        ? STORE_REGION
+           : strcmp(suffix, UNFINISHED) == 0 ? STORE_UNFINISHED
+                                             : STORE_UNKNOWN;
 }
 
 static void scan_name(const char *name, void *context)

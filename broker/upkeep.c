@@ -143,6 +143,7 @@ static int64_t cpu_time(void)
 static void trim(struct container *container)
 {
     int64_t began = cpu_time();
+    container_inspect_files(container);
     if (!container_is_damaged(container)) {
         /* A client's word that it has closed is lost if the socket is full, or the broker new. */
         struct member *member;

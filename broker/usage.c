@@ -31,6 +31,7 @@ const struct usage *usage_measure(struct container *container)
 {
     static struct usage usage;
     memset(&usage, 0, sizeof(usage));
+    container_inspect_files(container);
     if (container_is_damaged(container))
         return &usage;
     objects_review(container);

@@ -48,7 +48,7 @@ static int ask_once(const struct tstage_connect_opts *opts, struct exchange *exc
     if (status == TSTAGE_OK)
         status = link_init(&link, &options);
     if (status == TSTAGE_OK)
-        status = link_dial(&link, link.timeout_ns);
+        status = link_dial(&link, shm_deadline(shm_now(), link.timeout_ns));
     exchange->interruptible = true;
     if (status == TSTAGE_OK)
         status = link_exchange(&link, exchange);

@@ -64,12 +64,29 @@ static int settle_device(tstage_client *client, uint32_t container_place)
     return TSTAGE_OK;
 }
 
+/* A broker that hangs up before it answers is as good as one that has yet to appear. */
+static int dial_and_attach(tstage_client *client, struct exchange *exchange)
+{
+    struct link *link = &client->link;
+    int64_t deadline = shm_deadline(shm_now(), link->timeout_ns);
+    for (;;) {
+        int status = link_dial(link, deadline);
+        if (status != TSTAGE_OK)
+            return status;
+        status = ask_to_attach(client, link, 0, exchange);
+        if (!exchange->hung_up || shm_now() >= deadline)
+            return status;
+        attachment_drop_fds(client);
+        status = link_pause(link);
+        if (status != TSTAGE_OK)
+            return status;
+    }
+}
+
 int attachment_open(tstage_client *client)
 {
     struct exchange exchange;
-    int status = link_dial(&client->link, client->link.timeout_ns);
-    if (status == TSTAGE_OK)
-        status = ask_to_attach(client, &client->link, 0, &exchange);
+    int status = dial_and_attach(client, &exchange);
     if (status == TSTAGE_OK) {
         client->presence_fd = exchange.fds[1];
         client->instance = exchange.reply.instance;
@@ -90,6 +107,9 @@ int attachment_open(tstage_client *client)
 void attachment_close(tstage_client *client)
 {
     client->link.progress = NULL;
+    if (client->presence_fd >= 0 && client->space.root && !client->may_hold_more)
+        shm_fetch_add(&client->space.root->slots[shm_client_slot(client->space.client)].pid,
+                      SHM_SAID_GOODBYE);
     for (uint32_t index = 0; index < SHM_REGIONS; index++)
         if (atomic_load_explicit(&client->space.mappings[index].number, memory_order_relaxed))
             shm_space_unmap(&client->space, index);
@@ -110,23 +130,26 @@ void attachment_drop_fds(tstage_client *client)
     client->link.fd = client->presence_fd = -1;
 }
 
-/* The new socket takes the old one's number, on which other threads may be sending notices. */
-static int resume(tstage_client *client)
+/* The new socket takes the old one's number, on which other threads may be sending notices. Once a
+ * request has gone out on it, it is kept even without an answer: a broker that is slow to adopt
+ * would take its closing for our death, and reuse what we still hold. */
+static int resume(tstage_client *client, int64_t deadline, bool *hung_up)
 {
     struct link fresh = client->link;
     struct exchange exchange;
     fresh.fd = -1;
     fresh.hooks.interrupted = NULL;
-    int status = link_dial(&fresh, link_answer_time(&fresh));
+    *hung_up = false;
+    int status = link_dial(&fresh, deadline);
     if (status != TSTAGE_OK)
         return status;
     status = ask_to_attach(client, &fresh, client->space.client, &exchange);
-    if (status == TSTAGE_OK)
-        close(exchange.fds[0]);
-    /* Kept even with no answer: a broker that reads the request later would take the closing of
-     * this socket for our death. */
-    dup3(fresh.fd, client->link.fd, O_CLOEXEC);
-    client->link.serial = fresh.serial;
+    *hung_up = exchange.hung_up;
+    if (status == TSTAGE_OK || (exchange.sent && !exchange.answered)) {
+        while (dup3(fresh.fd, client->link.fd, O_CLOEXEC) < 0 && (errno == EINTR || errno == EBUSY))
+            ;
+        client->link.serial = fresh.serial;
+    }
     close(fresh.fd);
     return status;
 }
@@ -138,9 +161,9 @@ int client_ask(tstage_client *client, struct exchange *exchange)
     if (status != TSTAGE_OK)
         return status;
     status = link_exchange(&client->link, exchange);
-    while (exchange->hung_up && client->presence_fd >= 0) {
-        exchange->hung_up = false;
-        status = resume(client);
+    int64_t deadline = shm_deadline(shm_now(), link_answer_time(&client->link));
+    while (exchange->hung_up && client->presence_fd >= 0 && shm_now() < deadline) {
+        status = resume(client, deadline, &exchange->hung_up);
         if (status == TSTAGE_OK)
             status = link_exchange(&client->link, exchange);
     }

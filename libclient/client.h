@@ -54,6 +54,7 @@ struct exchange {
     int fd_to_send;     /* -1: none */
     bool interruptible; /* the hook may call us again, so no lock that it could need is held */
     bool hung_up;       /* it failed because the broker has gone */
+    bool sent;
     bool answered;
     struct shm_reply reply;
     int fds[SHM_MESSAGE_FDS]; /* after success: the caller's to close; -1 for none */
@@ -63,7 +64,9 @@ void exchange_init(struct exchange *exchange, enum shm_request_type type, const 
 /* Sets up everything but the socket. */
 int link_init(struct link *link, const struct tstage_connect_opts *opts);
 /* Connects to the link's address, or finds one if it has none, and sets its fd. */
-int link_dial(struct link *link, int64_t wait_ns);
+int link_dial(struct link *link, int64_t deadline);
+/* The rest between two tries to find a broker. */
+int link_pause(const struct link *link);
 int64_t link_answer_time(const struct link *link);
 int link_exchange(struct link *link, struct exchange *exchange);
 void link_tell(const struct link *link, enum shm_request_type type, uint64_t id);

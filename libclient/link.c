@@ -104,10 +104,17 @@ static int explain_no_broker(const struct link *link, bool searched, int cause)
                 quoted_path(link).text, strerror(cause));
 }
 
-int link_dial(struct link *link, int64_t wait_ns)
+int link_pause(const struct link *link)
+{
+    poll(NULL, 0, DIAL_INTERVAL_MS);
+    return link_interrupted(link)
+               ? fail(TSTAGE_INTERRUPTED, "interrupted while waiting for a broker")
+               : TSTAGE_OK;
+}
+
+int link_dial(struct link *link, int64_t deadline)
 {
     bool searching = !link->address.sun_path[0];
-    int64_t deadline = shm_deadline(shm_now(), wait_ns);
     link_will_block(link);
     for (;;) {
         int cause = searching ? try_default_sockets(link) : try_connect(link);
@@ -115,9 +122,9 @@ int link_dial(struct link *link, int64_t wait_ns)
             return TSTAGE_OK;
         if (!may_yet_appear(cause) || shm_now() >= deadline)
             return explain_no_broker(link, searching, cause);
-        poll(NULL, 0, DIAL_INTERVAL_MS);
-        if (link_interrupted(link))
-            return fail(TSTAGE_INTERRUPTED, "interrupted while waiting for a broker");
+        int status = link_pause(link);
+        if (status != TSTAGE_OK)
+            return status;
     }
 }
 
@@ -239,7 +246,8 @@ static ssize_t receive_reply(const struct link *link, struct exchange *exchange)
         snprintf(reply->error, sizeof(reply->error),
                  "this process cannot open another file; raise ulimit -n");
     }
-    exchange->answered = reply->serial == exchange->request.serial;
+    exchange->answered = reply->serial == exchange->request.serial ||
+                         (reply->serial == SHM_PARTING_SERIAL && reply->status != TSTAGE_OK);
     for (int i = 0; i < SHM_MESSAGE_FDS; i++)
         if (exchange->fds[i] >= 0 && (!exchange->answered || reply->status != TSTAGE_OK))
             close(exchange->fds[i]);
@@ -251,15 +259,16 @@ int link_exchange(struct link *link, struct exchange *exchange)
     link_will_block(link);
     struct patience patience = patience_begin(link);
     exchange->request.serial = ++link->serial;
-    exchange->answered = false;
-    for (bool sent = false; !exchange->answered;) {
+    exchange->sent = exchange->answered = false;
+    while (!exchange->answered) {
+        bool sent = exchange->sent;
         ssize_t result = sent ? receive_reply(link, exchange) : send_request(link, exchange);
-        if (result > 0) {
-            sent = true;
+        /* What the broker said before it hung up can still be read. */
+        if (result > 0 || (result < 0 && (errno == ECONNRESET || (!sent && errno == EPIPE)))) {
+            exchange->sent = true;
             continue;
         }
-        exchange->hung_up =
-            result == 0 || errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN;
+        exchange->hung_up = result == 0 || errno == ENOTCONN;
         if (exchange->hung_up)
             return fail(TSTAGE_UNAVAILABLE,
                         "the broker on %s has gone; hand-offs go on, but new names and memory need "

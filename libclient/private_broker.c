@@ -59,7 +59,7 @@ static void await_report(tstage_broker *broker, int pipe_fd)
 {
     struct pollfd watched[] = {{.fd = pipe_fd, .events = POLLIN},
                                {.fd = broker->pidfd, .events = POLLIN}};
-    while (poll(watched, 2, -1) < 0 && errno == EINTR)
+    while (poll(watched, 2, -1) < 0 && (errno == EINTR || errno == ENOMEM))
         ;
     ssize_t length = read(pipe_fd, broker->report, sizeof(broker->report) - 1);
     broker->report[length > 0 ? length : 0] = '\0';
@@ -72,6 +72,11 @@ static int reap(const tstage_broker *broker)
     while (waitid(P_PIDFD, (id_t)broker->pidfd, &info, WEXITED) < 0 && errno == EINTR)
         ;
     return info.si_status;
+}
+
+static void send_signal(const tstage_broker *broker, int signal_number)
+{
+    syscall(SYS_pidfd_send_signal, broker->pidfd, signal_number, NULL, 0);
 }
 
 static void discard(tstage_broker *broker)
@@ -110,6 +115,8 @@ int tstage_broker_start(const struct tstage_broker_opts *opts, tstage_broker **o
         *out = broker;
         return TSTAGE_OK;
     }
+    if (!cause && !broker->report[0])
+        send_signal(broker, SIGTERM);
     int status =
         !cause && reap(broker) == EXIT_USAGE ? TSTAGE_INVALID_ARGUMENT : TSTAGE_UNAVAILABLE;
     set_error("cannot start %s: %s", shm_quote(options.program).text,
@@ -128,11 +135,6 @@ const char *tstage_broker_socket(const tstage_broker *broker)
 int tstage_broker_pid(const tstage_broker *broker)
 {
     return broker->pid;
-}
-
-static void send_signal(const tstage_broker *broker, int signal_number)
-{
-    syscall(SYS_pidfd_send_signal, broker->pidfd, signal_number, NULL, 0);
 }
 
 /* A broker removes these itself, unless it was killed. */

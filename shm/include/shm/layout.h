@@ -145,9 +145,10 @@ struct shm_lane {
 struct shm_slot {
     shm_word id;
     shm_word generation;
-    shm_word pid;
+    shm_word pid; /* to which the client adds SHM_SAID_GOODBYE, in case no broker hears it */
     shm_word shut_down; /* the client stores its id here when it does */
 };
+#define SHM_SAID_GOODBYE (UINT64_C(1) << 32)
 
 enum shm_wait_reason {
     SHM_WAIT_ROOM = 1,

@@ -7,6 +7,7 @@
 #define SHM_PROTOCOL_VERSION 1
 #define SHM_MESSAGE_FDS 2
 #define SHM_NO_ID UINT32_MAX
+#define SHM_PARTING_SERIAL 0 /* of a refusal with which the broker hangs up, whatever was asked */
 
 enum shm_request_type {
     /* On any connection. */
