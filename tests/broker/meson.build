@@ -1,0 +1,1 @@
+executable('crowd', 'crowd.c', dependencies: tstage_dep)
