@@ -5,6 +5,7 @@ included. Memory is sampled after the timed part, because sampling slows everyth
 """
 
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -88,7 +89,7 @@ def one_trainer(workload, loader, seconds):
     del _
 
     def train_slowly():
-        for _ in zip(range(6), batches, strict=False):
+        for _ in itertools.islice(batches, 6):
             time.sleep(0.08)
 
     return {
