@@ -11,7 +11,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import (
+    Dataset,
+    IterableDataset,
+    default_collate,
+    default_convert,
+    get_worker_info,
+)
+
+from tstage.torch import shared_collate
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -27,6 +35,12 @@ class Encoding(collections.UserDict):
 
 class Tagged(torch.Tensor):
     pass
+
+
+def stock_with_shared_collate(dataset, collate_fn=None, **options):
+    if collate_fn is None and options.get("batch_size", 1) is None:
+        collate_fn = default_convert
+    return torch.utils.data.DataLoader(dataset, collate_fn=shared_collate(collate_fn), **options)
 
 
 def random_sample(index):

@@ -11,7 +11,6 @@ from pathlib import Path
 import loader_kit as kit
 import psutil
 import pytest
-import torch
 
 from tstage.torch import DataLoader, shared_collate
 
@@ -48,13 +47,19 @@ def test_a_worker_that_exits_is_named_with_its_status(observer):
 
 def test_a_timeout_names_the_worker_and_the_iterator_goes_on(observer):
     release = multiprocessing.Event()
-    dataset = kit.Made(lambda index: index == 0 or release.wait(), 2)
-    batches = iter(DataLoader(dataset, num_workers=2, timeout=1))
-    next(batches)
-    with pytest.raises(RuntimeError, match=r"timed out after 1 seconds.* worker 1 \(pid \d+\)$"):
+    batches = iter(DataLoader(kit.Made(lambda _: release.wait()), num_workers=2, timeout=0.2))
+    with pytest.raises(RuntimeError, match=r"timed out after 0.2 seconds.* worker 0 \(pid \d+\)$"):
         next(batches)
     release.set()
-    assert len(list(batches)) == 1
+    kit.eventually(lambda: sum(queue["puts"] for queue in kit.objects(observer)) == 2)
+    assert list(batches) == [True]
+
+
+@pytest.mark.parametrize("make_loader", [DataLoader, kit.stock_with_shared_collate])
+def test_workers_that_finish_are_not_counted_as_dead(observer, make_loader):
+    assert len(list(make_loader(kit.Filled(8, 100_000), num_workers=2))) == 8
+    kit.assert_all_returned(observer)
+    assert observer.status()["containers"][0]["clients_died"] == 0
 
 
 def test_out_of_order_batches_pass_a_slow_one(observer):
@@ -66,11 +71,10 @@ def test_out_of_order_batches_pass_a_slow_one(observer):
     assert list(batches) == [0, 2]
 
 
-@pytest.mark.parametrize("wrap", [kit.same, shared_collate])
-def test_a_batch_that_cannot_be_pickled_is_an_error_at_its_position(observer, wrap):
-    loader_class = DataLoader if wrap is kit.same else torch.utils.data.DataLoader
+@pytest.mark.parametrize("make_loader", [DataLoader, kit.stock_with_shared_collate])
+def test_a_batch_that_cannot_be_pickled_is_an_error_at_its_position(observer, make_loader):
     dataset = kit.Made(lambda index: threading.Lock() if index == 1 else index, 3)
-    batches = iter(loader_class(dataset, num_workers=1, collate_fn=wrap(kit.same)))
+    batches = iter(make_loader(dataset, num_workers=1, collate_fn=kit.same))
     assert next(batches) == [0]
     with pytest.raises(TypeError, match=r"cannot pickle '_thread\.lock'"):
         next(batches)

@@ -9,15 +9,10 @@ import loader_kit as kit
 import psutil
 import pytest
 import torch
-from torch.utils.data import DataLoader as TorchLoader
 
-from tstage.torch import DataLoader, shared_collate
+from tstage.torch import DataLoader
 
 MIB = 1 << 20
-
-
-def stock_with_shared_collate(dataset, **options):
-    return TorchLoader(dataset, collate_fn=shared_collate(), **options)
 
 
 def list_with_one_warning(loader):
@@ -33,7 +28,7 @@ def list_with_one_warning(loader):
 
 @pytest.mark.parametrize(
     ("make_loader", "size"),
-    [(DataLoader, MIB), (DataLoader, 6000), (stock_with_shared_collate, MIB)],
+    [(DataLoader, MIB), (DataLoader, 30_000), (kit.stock_with_shared_collate, MIB)],
 )
 def test_keeping_more_batches_than_fit_copies_them_and_warns_once(use_broker, make_loader, size):
     observer = use_broker(max_memory=32 * MIB)
@@ -72,7 +67,7 @@ def test_an_early_break_frees_what_was_queued(observer):
 
 
 def test_an_early_break_frees_what_shared_collate_had_queued(observer):
-    batches = iter(stock_with_shared_collate(kit.Filled(100, MIB), num_workers=2))
+    batches = iter(kit.stock_with_shared_collate(kit.Filled(100, MIB), num_workers=2))
     next(batches)
     kit.eventually(lambda: observer.status()["bytes_in_use"] > 3 * MIB)
     del batches
@@ -111,3 +106,10 @@ for batch in loader:
 """
     output = kit.run_python("-c", program, prefix=prefix, cwd=Path(__file__).parent)
     assert output.splitlines() == ["256 True"] * 3
+
+
+def test_a_containers_quota_counts_like_the_brokers_limit(observer, monkeypatch):
+    subprocess.run(["tstage", "create", "container", "small", "--quota", "32M"], check=True)
+    monkeypatch.setenv("TSTAGE_CONTAINER", "small")
+    batches = list_with_one_warning(DataLoader(kit.Filled(48, MIB), num_workers=1))
+    assert 4 < sum(kit.in_region(data) for data, _ in batches) < 24

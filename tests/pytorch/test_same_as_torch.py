@@ -12,20 +12,14 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader as TorchLoader
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import default_collate
 
-from tstage.torch import DataLoader, shared_collate
+from tstage.torch import DataLoader
 
 pytestmark = [
     pytest.mark.usefixtures("observer"),
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
 ]
-
-
-def stock_with_shared_collate(dataset, collate_fn=None, **options):
-    if collate_fn is None and options.get("batch_size", 1) is None:
-        collate_fn = default_convert
-    return TorchLoader(dataset, collate_fn=shared_collate(collate_fn), **options)
 
 
 def record_run(make_loader, dataset, options, steps):
@@ -92,7 +86,7 @@ def test_a_seeded_run_is_the_same_as_with_torch(seed):
 
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_a_seeded_run_is_the_same_with_shared_collate(seed):
-    assert_same_run(*random_case(seed), make_loader=stock_with_shared_collate)
+    assert_same_run(*random_case(seed), make_loader=kit.stock_with_shared_collate)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +95,7 @@ def test_a_seeded_run_is_the_same_with_shared_collate(seed):
         ("spawn", kit.RandomMap(failing=(5,)), True, DataLoader),
         ("forkserver", kit.RandomMap(), False, DataLoader),
         ("forkserver", kit.RandomStream(), True, DataLoader),
-        ("forkserver", kit.RandomMap(), True, stock_with_shared_collate),
+        ("forkserver", kit.RandomMap(), True, kit.stock_with_shared_collate),
     ],
 )
 def test_every_start_method_gives_the_same_run(method, dataset, persistent, make_loader):

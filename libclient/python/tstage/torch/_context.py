@@ -95,6 +95,7 @@ def _run_worker(client: tstage.Client, loop: Callable[..., None], *arguments: ob
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     Stacker(client).install()
     loop(*arguments)
+    client.close()  # A worker leaves by os._exit, which the broker would count as a death.
 
 
 class StagedContext(BaseContext):

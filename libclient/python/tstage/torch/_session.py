@@ -37,12 +37,13 @@ class Trainer(NamedTuple):
     job_shards: int  # how many different shards that job's ranks on this host take
 
 
-def feed_name(session: int) -> str:
-    return f"tstage.share.{session:x}"
+def feed_name(name: str, session: int) -> str:
+    """With enough of the user's name to tell it by in a status listing."""
+    return f"tstage.share.{name[:24]}.{session:x}"
 
 
-def joins_name(session: int) -> str:
-    return f"tstage.share.{session:x}.joins"
+def joins_name(name: str, session: int) -> str:
+    return f"{feed_name(name, session)}.joins"
 
 
 def check_count(name: str, value: object, least: int) -> None:

@@ -96,11 +96,13 @@ class _Server:
             raise tstage.AlreadyExists(
                 f"cannot share a loader as {name!r}: another loader or object has that name"
             ) from None
-        session = secrets.randbits(62) + 1
-        self._feed = client.feed(_session.feed_name(session), _session.FEED_DTYPES, ephemeral=True)
+        session = secrets.randbits(32) + 1
+        self._feed = client.feed(
+            _session.feed_name(name, session), _session.FEED_DTYPES, ephemeral=True
+        )
         self._feed.wait_for_readers(0)  # From here on, trainers learn of this process's death.
         self._roster = _Roster(
-            client.queue(_session.joins_name(session), ["uint8"], ephemeral=True)
+            client.queue(_session.joins_name(name, session), ["uint8"], ephemeral=True)
         )
         memoryview(self._notice)[_session.LENGTH] = length
         memoryview(self._notice)[_session.SESSION_ID] = session

@@ -4,6 +4,7 @@ import copy
 import os
 import secrets
 from collections.abc import Callable
+from multiprocessing.util import Finalize
 from typing import Any
 
 from torch.utils.data import default_collate, get_worker_info
@@ -40,6 +41,7 @@ def _open_outbox(client: tstage.Client) -> tstage.Map:
         name = f"tstage.collate.{os.getpid()}.{secrets.token_hex(4)}"
         _outbox = client.map(name, ["uint8"], ephemeral=True)
         Stacker(client).install()
+        Finalize(None, client.close, exitpriority=0)  # Or the broker counts the exit as a death.
     return _outbox
 
 

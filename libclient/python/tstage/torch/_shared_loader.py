@@ -65,8 +65,8 @@ class _Server:
                 raise tstage.InvalidArgument(f"{name!r} is a variable, not a shared loader")
             session = memoryview(notice)[_session.SESSION_ID]
             self.length = memoryview(notice)[_session.LENGTH]
-            self.feed = self.client.feed(_session.feed_name(session))
-            self.joins = self.client.queue(_session.joins_name(session))
+            self.feed = self.client.feed(_session.feed_name(name, session))
+            self.joins = self.client.queue(_session.joins_name(name, session))
         except tstage.NotFound:
             return False
         return True
