@@ -1,5 +1,6 @@
 """Users size nothing, and may keep what they like."""
 
+import contextlib
 import resource
 import subprocess
 import warnings
@@ -10,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+import tstage
 from tstage.torch import DataLoader
 
 MIB = 1 << 20
@@ -96,6 +98,7 @@ def test_large_batches_stream_through_a_small_dev_shm(no_broker):
         pytest.skip("this user may not make a mount namespace")
     program = """
 import loader_kit as kit
+import tstage
 from tstage.torch import DataLoader
 loader = DataLoader(
     kit.Filled(96, 8 << 20), batch_size=32, num_workers=1, multiprocessing_context="fork"
@@ -113,3 +116,22 @@ def test_a_containers_quota_counts_like_the_brokers_limit(observer, monkeypatch)
     monkeypatch.setenv("TSTAGE_CONTAINER", "small")
     batches = list_with_one_warning(DataLoader(kit.Filled(48, MIB), num_workers=1))
     assert 4 < sum(kit.in_region(data) for data, _ in batches) < 24
+
+
+def test_prefetched_batches_that_leave_no_room_for_an_index_are_moved_out(use_broker):
+    observer = use_broker(max_memory=8 * MIB)
+    ballast = []
+
+    def indices():
+        yield from range(8)
+        kit.eventually(lambda: sum(queue["puts"] for queue in kit.objects(observer)) == 16)
+        for size in (MIB, 1 << 15, 1 << 10, 1):
+            with contextlib.suppress(tstage.ResourceExhausted):
+                while True:
+                    ballast.append(observer.empty((size,), "uint8"))
+        yield from range(8, 20)
+
+    loader = DataLoader(
+        kit.Filled(20, 10_000), sampler=indices(), num_workers=1, prefetch_factor=10
+    )
+    list_with_one_warning(loader)

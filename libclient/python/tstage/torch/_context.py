@@ -1,10 +1,13 @@
 """A multiprocessing context whose queues are tstage's, for torch's loader to run on."""
 
+import collections
+import contextlib
 import multiprocessing
 import os
 import queue
 import secrets
 import threading
+import weakref
 from collections.abc import Callable
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -14,14 +17,27 @@ from tstage._default_client import with_default_client
 from tstage.torch import _internals
 from tstage.torch._packing import Packed
 from tstage.torch._stacking import Stacker
-from tstage.torch._transport import collect, new_key, put_patiently, stage
+from tstage.torch._transport import collect, new_key, patiently, stage
 
 in_staged_worker = False
+
+# The channels that this process has made and does not send on: those of its loaders' results.
+_inbound: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_inbound.clear)
 
 
 def _new_queue(purpose: str) -> tstage.Queue:
     name = f"tstage.{purpose}.{os.getpid()}.{secrets.token_hex(4)}"
-    return with_default_client(lambda client: client.queue(name, ["uint8"], ephemeral=True))
+
+    def create(client: tstage.Client) -> tstage.Queue:
+        return client.queue(name, ["uint8"], ephemeral=True)
+
+    return patiently(_evacuate_results, lambda: with_default_client(create))
+
+
+def _evacuate_results() -> bool:
+    """Prefetched batches can fill the pool so that not even an index fits. Move them out."""
+    return sum(channel.evacuate() for channel in list(_inbound)) > 0
 
 
 class Channel:
@@ -30,6 +46,8 @@ class Channel:
     def __init__(self) -> None:
         self._heads = _new_queue("loader")
         self._parts: tstage.Map | None = None
+        self._evacuated: collections.deque[Any] = collections.deque()
+        _inbound.add(self)
 
     def _open_parts(self) -> tstage.Map:
         # Most channels carry only indices and never need it. A worker lives until its results have
@@ -40,6 +58,7 @@ class Channel:
         return self._parts
 
     def put(self, message: Any) -> None:
+        _inbound.discard(self)
         key = new_key()
         try:
             packed = Packed(message, key)
@@ -47,19 +66,37 @@ class Channel:
             if not in_staged_worker:
                 raise
             packed = Packed(_internals.failure_in_place_of(message), key)
-        put_patiently(self._heads.put, [stage(self._heads.client, packed, key, self._open_parts)])
+        relief = self._has_unread if in_staged_worker else _evacuate_results
+        head = stage(self._heads.client, packed, key, self._open_parts, relief)
+        patiently(relief, self._heads.put, [head])
+
+    def _has_unread(self) -> bool:
+        return self._heads.size() > 0
+
+    def evacuate(self) -> bool:
+        """Take what has arrived into private memory. False if nothing has."""
+        before = len(self._evacuated)
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._evacuated.append(self._receive(timeout=0, private=True))
+        return len(self._evacuated) > before
 
     def get(self, timeout: float | None = None) -> Any:
+        return self._evacuated.popleft() if self._evacuated else self._receive(timeout, False)
+
+    def _receive(self, timeout: float | None, private: bool) -> Any:
         try:
             (head,) = self._heads.get(timeout=timeout)
         except tstage.Timeout:
             raise queue.Empty from None
-        return collect(self._heads.client, head, self._open_parts)
+        return collect(self._heads.client, head, self._open_parts, private=private)
 
     def cancel_join_thread(self) -> None:
         """There is no feeder thread."""
 
     def close(self) -> None:
+        _inbound.discard(self)
+        self._evacuated.clear()
         self._heads.close()
         if self._parts is not None:
             self._parts.close()
@@ -72,7 +109,7 @@ class Flag:
         self._marks = _new_queue("stop")
 
     def set(self) -> None:
-        put_patiently(self._marks.put, [b""])
+        patiently(_evacuate_results, self._marks.put, [b""])
 
     def is_set(self) -> bool:
         return self._marks.size() > 0

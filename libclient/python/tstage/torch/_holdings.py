@@ -9,8 +9,10 @@ import tstage
 from tstage.torch._packing import Buffer
 from tstage.torch._stacking import NO_MEMORY
 
-# An estimate of what a buffer takes beyond the payload that the broker's status counts.
+# Estimates of what a buffer and a container take beyond the payload that the status counts.
 _OVERHEAD = 512
+_CONTAINER_OVERHEAD = 2 << 20
+
 _FIRST_ALLOWANCE = 1 << 20
 _RECHECK_S = 0.5
 
@@ -41,6 +43,9 @@ class Holdings:
                 self._sizes[weakref.ref(kept, self._forget)] = size
                 self._held += size
                 return kept
+        return self.copy_out(buffer)
+
+    def copy_out(self, buffer: tstage.Tensor) -> Buffer:
         self.warn_once()
         return bytearray(memoryview(buffer))
 
@@ -58,7 +63,7 @@ class Holdings:
         else:
             broker, (container,) = status["broker"], status["containers"]
             limit = broker["max_memory"] - (broker["bytes_mapped"] - container["bytes_mapped"])
-            limit = min(limit, container["quota"] or limit)
+            limit = min(limit, container["quota"] or limit) - _CONTAINER_OVERHEAD
             if container["bytes_in_use"] + len(self._sizes) * _OVERHEAD < limit * 2 // 3:
                 self._allowance = self._held + size + limit // 32
                 return True

@@ -112,10 +112,10 @@ class Pack:
         self.size = offset + size
         return offset
 
-    def build(self, client: tstage.Client, timeout: float = 0) -> tstage.Tensor:
+    def build(self, client: tstage.Client) -> tstage.Tensor:
         if self.filled is not None:
             return self.filled
-        buffer = client.empty((self.size,), "uint8", timeout=timeout)
+        buffer = client.empty((self.size,), "uint8")
         gather(buffer, self.pieces)
         return buffer
 

@@ -4,7 +4,6 @@ import contextlib
 import pickle
 import secrets
 import subprocess
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ from tstage._broker import PROGRAM
 from tstage.torch import _session
 from tstage.torch._packing import Packed
 from tstage.torch._session import Kind, Trainer
-from tstage.torch._transport import PATIENCE_S
+from tstage.torch._transport import patiently
 
 # How often a server that is held up looks whether it still has trainers.
 _CHECK_S = 0.25
@@ -109,16 +108,12 @@ class _Server:
 
     def _build(self, kind: Kind, value: object) -> list[Any]:
         packed = Packed(value)
-        deadline = time.monotonic() + PATIENCE_S
-        while True:
-            try:
-                return [kind, *(pack.build(self._feed.client, _CHECK_S) for pack in packed.packs)]
-            except tstage.ResourceExhausted:
-                # What a slow trainer has yet to read will be freed, however long that takes.
-                if self._feed.size() > 0:
-                    deadline = time.monotonic() + PATIENCE_S
-                elif time.monotonic() > deadline:
-                    raise
+        client = self._feed.client
+        return [kind, *(patiently(self._has_unread, pack.build, client) for pack in packed.packs)]
+
+    def _has_unread(self) -> bool:
+        """What a slow trainer has yet to read will be freed, however long that takes."""
+        return self._feed.size() > 0
 
     def _send(self, kind: Kind, value: object = None) -> bool:
         """False if all the trainers have gone."""

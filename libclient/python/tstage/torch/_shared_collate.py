@@ -14,7 +14,7 @@ from tstage._default_client import with_default_client
 from tstage.torch import _context
 from tstage.torch._packing import Packed
 from tstage.torch._stacking import Stacker
-from tstage.torch._transport import collect, new_key, put_patiently, stage
+from tstage.torch._transport import collect, new_key, patiently, stage
 
 # This worker's batches on their way. The trainer opens the map only to take one, so those that it
 # never asks for go when the worker does.
@@ -63,7 +63,12 @@ class _SharedCollate:
         outbox = _open_outbox(self._client)
         key = new_key()
         packed = Packed(self.collate_fn(samples), key + 1)
-        put_patiently(outbox.put, key, [stage(outbox.client, packed, key + 1, lambda: outbox)])
+
+        def has_unclaimed() -> bool:
+            return outbox.size() > 0
+
+        head = stage(outbox.client, packed, key + 1, lambda: outbox, has_unclaimed)
+        patiently(has_unclaimed, outbox.put, key, [head])
         return _Ticket(outbox, key)
 
 

@@ -6,20 +6,30 @@ temporary file, and only a note of that goes through the pool.
 """
 
 import ctypes
+import functools
 import os
 import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.reduction import DupFd
-from typing import Any
+from typing import Any, TypeVar
 
 import tstage
 from tstage.torch._holdings import holdings_in
 from tstage.torch._packing import Pack, Packed, part_keys, unpack
 from tstage.torch._stacking import NO_MEMORY
 
-# How long a pool may be too full for a few hundred bytes before that is an error.
-PATIENCE_S = 10.0
+T = TypeVar("T")
+
+# How long a pool may stay full, with no relief in sight, before that is an error.
+_PATIENCE_S = 10.0
+_RETRY_S = 0.02
+
+# A message this small takes no more room than the note that it has spilled.
+_NOTE_SIZE = 1024
+
+# Frees memory if it can, and says whether there is reason to expect some.
+Relief = Callable[[], bool]
 
 
 def new_key() -> int:
@@ -27,17 +37,18 @@ def new_key() -> int:
     return int.from_bytes(os.urandom(7)) << 6
 
 
-def put_patiently(put: Callable[..., None], *arguments: object) -> None:
-    """A table may have to grow to take a tuple, and a put does not wait for that memory."""
+def patiently(relief: Relief, attempt: Callable[..., T], *arguments: object) -> T:
+    """Repeat a call that needs memory. A put does too, when its table has to grow."""
     deadline = None
     while True:
         try:
-            return put(*arguments)
+            return attempt(*arguments)
         except tstage.ResourceExhausted:
-            deadline = deadline or time.monotonic() + PATIENCE_S
-            if time.monotonic() > deadline:
+            if relief() or deadline is None:
+                deadline = time.monotonic() + _PATIENCE_S
+            elif time.monotonic() > deadline:
                 raise
-            time.sleep(0.01)
+        time.sleep(_RETRY_S)
 
 
 class Spilled:
@@ -76,20 +87,30 @@ def _read_spilled(container: tuple[str, str], descriptor: Any, sizes: list[int])
 
 
 def stage(
-    client: tstage.Client, packed: Packed, key: int, parts: Callable[[], tstage.Map]
+    client: tstage.Client, packed: Packed, key: int, parts: Callable[[], tstage.Map], relief: Relief
 ) -> tstage.Tensor:
     """Put the parts of a value in their map, and return its head for the caller to send."""
     try:
         head, *buffers = [pack.build(client) for pack in packed.packs]
     except NO_MEMORY:
-        return Packed(Spilled(client, packed.packs), key).packs[0].build(client, PATIENCE_S)
-    for part_key, buffer in enumerate(buffers, key):
-        put_patiently(parts().put, part_key, [buffer])
-    return head
+        if sum(pack.size for pack in packed.packs) > _NOTE_SIZE:
+            packed = Packed(Spilled(client, packed.packs), key)
+    else:
+        for part_key, buffer in enumerate(buffers, key):
+            patiently(relief, patiently(relief, parts).put, part_key, [buffer])
+        return head
+    return patiently(relief, packed.packs[0].build, client)
 
 
-def collect(client: tstage.Client, head: tstage.Tensor, parts: Callable[[], tstage.Map]) -> Any:
-    """The value whose head has arrived."""
-    keep = holdings_in(client.socket, client.container).keep
-    buffers = [keep(client, parts().get(key)[0]) for key in part_keys(head)]
-    return unpack([keep(client, head), *buffers])
+def collect(
+    client: tstage.Client,
+    head: tstage.Tensor,
+    parts: Callable[[], tstage.Map],
+    *,
+    private: bool = False,
+) -> Any:
+    """The value whose head has arrived. If `private`, it holds no shared memory."""
+    holdings = holdings_in(client.socket, client.container)
+    keep = holdings.copy_out if private else functools.partial(holdings.keep, client)
+    buffers = [keep(parts().get(key)[0]) for key in part_keys(head)]
+    return unpack([keep(head), *buffers])
