@@ -163,7 +163,7 @@ static void explain_failure(struct job *job, bool hugetlb, uint64_t bytes, int c
     else if (hugetlb && no_pages)
         shm_text_add(obstacle,
                      "%" PRIu64 " hugetlb pages are free but the broker may not have them; raise "
-                     "the hugetlb limit of its cgroup or mount",
+                     "the hugetlb limit of its cgroup or mount, or widen its cpuset",
                      free_pages);
     else if (no_pages && broker.options.store)
         shm_text_add(obstacle, "the --hugetlbfs folder is full; mount it with a larger size");
@@ -206,7 +206,10 @@ static void try_to_begin(struct job *job)
     if (!may_use(hugetlb) || (roomy && plan.bytes == tight_bytes(job, granule)) ||
         !within_limits(job, plan.bytes) || !(hugetlb || within_headroom(job, plan.bytes)))
         return;
-    int cause = region_begin(job->container, &plan, &job->region);
+    /* Reservations know nothing of nodes, so this would fail only after clearing every free page.
+     */
+    bool doomed = hugetlb && host_node_lacks_huge_pages(node_of_place(job->place), plan.bytes);
+    int cause = doomed ? ENOMEM : region_begin(job->container, &plan, &job->region);
     if (cause)
         explain_failure(job, hugetlb, plan.bytes, cause);
 }

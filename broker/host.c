@@ -1,4 +1,4 @@
-/* How much memory the kernel and the broker's cgroups will let it have. */
+/* How much memory the kernel and the broker's cgroups will let it have, and where clients run. */
 #include "broker.h"
 
 #include <device/pages.h>
@@ -139,6 +139,25 @@ uint64_t host_headroom(int node, const char **limited_by)
     return least;
 }
 
+struct shm_text host_cpus_of(pid_t pid)
+{
+    struct shm_text list = {""};
+    cpu_set_t mask[8];
+    if (pid <= 0 || sched_getaffinity(pid, sizeof(mask), mask) < 0)
+        return list;
+    for (int cpu = 0, left = CPU_COUNT_S(sizeof(mask), mask); left > 0; cpu++) {
+        int first = cpu;
+        while (CPU_ISSET_S(cpu, sizeof(mask), mask))
+            cpu++;
+        if (cpu > first)
+            shm_text_add(&list, "%s%d", list.text[0] ? "," : "", first);
+        if (cpu > first + 1)
+            shm_text_add(&list, "-%d", cpu - 1);
+        left -= cpu - first;
+    }
+    return list;
+}
+
 static struct shm_text pool_folder(uint64_t page_size, int node)
 {
     struct shm_text folder = {""};
@@ -157,6 +176,20 @@ uint64_t host_free_huge_pages(uint64_t page_size, int node)
     return free_pages - shm_min(free_pages, read_number(folder.text, "resv_hugepages", "", 0));
 }
 
+static uint64_t allowed_surplus(uint64_t page_size)
+{
+    return read_number(pool_folder(page_size, DEVICE_NO_NODE).text, "nr_overcommit_hugepages", "",
+                       0);
+}
+
+bool host_node_lacks_huge_pages(int node, uint64_t bytes)
+{
+    uint64_t page_size = broker.options.huge_page_size;
+    return node != DEVICE_NO_NODE && !allowed_surplus(page_size) &&
+           read_number(pool_folder(page_size, node).text, "free_hugepages", "", UNLIMITED) <
+               bytes / page_size;
+}
+
 static uint64_t cgroup_hugetlb_limit(const char *folder, bool version_1)
 {
     struct shm_text name = {""};
@@ -168,10 +201,8 @@ static uint64_t cgroup_hugetlb_limit(const char *folder, bool version_1)
 uint64_t host_usable_hugetlb_bytes(void)
 {
     uint64_t page_size = broker.options.huge_page_size;
-    struct shm_text folder = pool_folder(page_size, DEVICE_NO_NODE);
-    uint64_t may_grow_by = read_number(folder.text, "nr_overcommit_hugepages", "", 0);
     uint64_t pages = host_free_huge_pages(page_size, DEVICE_NO_NODE) +
-                     shm_min(may_grow_by, host_memory_bytes() / 4 / page_size);
+                     shm_min(allowed_surplus(page_size), host_memory_bytes() / 4 / page_size);
     return shm_min(pages, least_over_cgroups("hugetlb", cgroup_hugetlb_limit) / page_size) *
            page_size;
 }
@@ -181,11 +212,25 @@ struct shm_text host_reserve_command(uint64_t page_size, int node, uint64_t more
     struct shm_text folder = pool_folder(page_size, node);
     struct shm_text command = {""};
     /* Where a surplus is allowed, hugeadm would take from it what it adds to the pool. */
-    if (node == DEVICE_NO_NODE && !read_number(folder.text, "nr_overcommit_hugepages", "", 0))
+    if (node == DEVICE_NO_NODE && !allowed_surplus(page_size))
         shm_text_add(&command, "sudo hugeadm --pool-pages-min %s:+%" PRIu64,
                      page_size == 2 * MIB ? "2M" : "1G", more_pages);
     else
         shm_text_add(&command, "echo %" PRIu64 " | sudo tee %s/nr_hugepages",
                      read_number(folder.text, "nr_hugepages", "", 0) + more_pages, folder.text);
     return command;
+}
+
+struct shm_text host_explain_no_hugetlb(void)
+{
+    uint64_t page_size = broker.options.huge_page_size;
+    struct shm_text text = {""};
+    shm_text_add(&text, "no hugetlb page of %s ", shm_bytes_text(page_size).text);
+    if (least_over_cgroups("hugetlb", cgroup_hugetlb_limit) < page_size)
+        shm_text_add(&text, "is allowed to the broker. Raise the hugetlb limit of its cgroup (in "
+                            "Kubernetes, request hugepages)");
+    else
+        shm_text_add(&text, "is free. Reserve some with `%s`",
+                     host_reserve_command(page_size, DEVICE_NO_NODE, 1024 * MIB / page_size).text);
+    return text;
 }

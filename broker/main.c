@@ -87,12 +87,7 @@ static bool settle_memory_options(void)
 
     /* Pages that the adopted regions hold are not free, but are what was asked for. */
     if (options->pages == PAGES_HUGE && hugetlb == 0 && !options->store)
-        return give_up("--pages huge: no hugetlb page of %s is free within this cgroup's limit. "
-                       "Reserve some with `%s`, or use --pages auto",
-                       shm_bytes_text(options->huge_page_size).text,
-                       host_reserve_command(options->huge_page_size, DEVICE_NO_NODE,
-                                            1024 * MIB / options->huge_page_size)
-                           .text);
+        return give_up("--pages huge: %s, or use --pages auto", host_explain_no_hugetlb().text);
     return true;
 }
 

@@ -161,7 +161,14 @@ int region_fill_some(struct region *region)
 static void enter(struct container *container, struct region *region)
 {
     shm_space_add(&container->space, region->number, region->base, region->bytes);
-    TAILQ_INSERT_TAIL(&container->regions, region, link);
+    /* In order of number, which is not the order in which a folder lists their files. */
+    struct region *before = TAILQ_LAST(&container->regions, region_list);
+    while (before && before->number > region->number)
+        before = TAILQ_PREV(before, region_list, link);
+    if (before)
+        TAILQ_INSERT_AFTER(&container->regions, before, region, link);
+    else
+        TAILQ_INSERT_HEAD(&container->regions, region, link);
 }
 
 int region_commit(struct container *container, struct region *region)

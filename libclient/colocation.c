@@ -17,8 +17,9 @@ static int breach(const struct shm_definition *definition, struct shm_object *sh
 int colocation_check_affinity(const struct shm_definition *definition, struct shm_object *shared)
 {
     struct device_problem problem;
-    /* One that warns counts the uses that do come from elsewhere, not those that might. */
-    if (definition->flags & TSTAGE_COLOCATION_WARN ||
+    /* One that warns counts the uses that do come from elsewhere, not those that might. But the
+     * opening of a variable is the only use of it that can be seen. */
+    if ((definition->flags & TSTAGE_COLOCATION_WARN && definition->kind != TSTAGE_VARIABLE) ||
         device_accepts_affinity(device_at(definition->place), &problem))
         return TSTAGE_OK;
     return breach(definition, shared, problem.text);
