@@ -73,6 +73,7 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *queue,
     shm_tuple_stage(op, queue, tuple, 0);
     shm_side_count(op, queue, &shared->in, 1, bytes);
     shm_txn_trigger(op, &ring.block->self, &ring.rte->prod.tail);
+    SHM_CRASH_POINT("queue.staged");
     rte_ring_enqueue_elem_finish(ring.rte, &head, sizeof(head), 1);
     SHM_CRASH_POINT("queue.enqueued");
     return SHM_OK;

@@ -61,7 +61,7 @@ static tstage_tensor *stamped(struct worker *worker, uint64_t id)
     return tensor;
 }
 
-/* Checks that both tensors are whole and belong together, and releases them. */
+/* Checks that both tensors are whole and belong together. */
 static uint64_t read_stamp(tstage_tensor *tuple[2])
 {
     uint64_t id = *(uint64_t *)tstage_tensor_data(tuple[0]);
@@ -70,9 +70,14 @@ static uint64_t read_stamp(tstage_tensor *tuple[2])
         for (int64_t i = 0; i < tstage_tensor_spec(tuple[part])->shape[0]; i += 1 + i / 8)
             if (data[i] != id || id >= atomic_load(&ledger->next_id))
                 storm_fail("a tuple is torn");
-        tstage_tensor_release(tuple[part]);
     }
     return id;
+}
+
+static void release(tstage_tensor *tuple[2])
+{
+    tstage_tensor_release(tuple[0]);
+    tstage_tensor_release(tuple[1]);
 }
 
 static bool put(struct worker *worker, tstage_object *table, uint64_t id, tstage_tensor *tuple[2])
@@ -100,8 +105,7 @@ static bool produce(struct worker *worker, tstage_object *table)
     bool acknowledged = put(worker, table, id, tuple);
     if (acknowledged && worker->channel != FEED)
         atomic_fetch_or(&ledger->fate[id], ACKNOWLEDGED);
-    tstage_tensor_release(tuple[0]);
-    tstage_tensor_release(tuple[1]);
+    release(tuple);
     if (view && *viewed != id)
         storm_fail("a buffer was reused under a view");
     tstage_tensor_release(view);
@@ -120,6 +124,7 @@ bool consume(tstage_object *table, enum channel channel, int64_t timeout_ns)
         storm_fail("a tuple came under another's key");
     if (atomic_fetch_or(&ledger->fate[id], DELIVERED) & DELIVERED)
         storm_fail("a tuple was delivered twice");
+    release(tuple);
     return true;
 }
 
@@ -127,8 +132,10 @@ static bool peek_or_consume(struct worker *worker, tstage_object *table)
 {
     tstage_tensor *tuple[2];
     if (worker->channel == QUEUE && below(worker, 8) == 0 &&
-        came(tstage_queue_peek(table, 0, tuple, 2, 0)))
+        came(tstage_queue_peek(table, 0, tuple, 2, 0))) {
         read_stamp(tuple);
+        release(tuple);
+    }
     return consume(table, worker->channel, WAIT_NS);
 }
 
@@ -143,6 +150,7 @@ static bool read_feed(tstage_iterator *iterator, uint64_t *next)
     if (id < *next)
         storm_fail("a feed repeated a tuple, or changed their order");
     *next = id + 1;
+    release(tuple);
     return true;
 }
 

@@ -170,49 +170,25 @@ def waiters(client):
     return [waiter for entry in client.status()["objects"] for waiter in entry["waiters"]]
 
 
-def broker_story(socket, in_update):
+def broker_story(socket):
     """Has the broker create, grow, recover, destroy, retire and remove. Returns what is left."""
-    scene = retrying(lambda: Scene(socket, "story"))
+    scene = Scene(socket, "story")
     scene.feed.put(values(1))
     scene.queue.put(values(1))
     scene.client.queue("doomed", ["int64"], ephemeral=True).close()
-    until(lambda: len(scene.client.status()["objects"]) == 4)
     scene.client.empty(4 << 20, "uint8")
     scene.client.empty(9 << 20, "uint8")
-    retrying(lambda: scene.act(["feed-join", "temporary", "lock"]))
-    assert retrying(lambda: scene.act(["queue-put 2"], in_update)) == (0, "txn.stored")
-    left = retrying(scene.aftermath)
-    subprocess.run(
-        ["tstage", "rm", "--socket", socket, "--container", "story"],
-        capture_output=True,
-        check=False,
-    )
+    scene.act(["feed-join", "temporary", "lock"])
+    assert scene.act(["queue-put 2"], "queue.staged") == (0, "queue.staged")
+    left = scene.aftermath()
+    # A broker that dies in this request may or may not have carried it out.
+    remove = ["tstage", "rm", "--force", "--socket", socket, "container", "story"]
+    if subprocess.run(remove, check=False).returncode != 0:
+        subprocess.run(remove, check=True)
     return left
 
 
-def retrying(attempt):
-    """A client that has not attached yet has nothing to resume, so its user connects again."""
-    try:
-        return attempt()
-    except (tstage.Unavailable, AssertionError) as error:
-        if "has gone" not in str(error):
-            raise
-        return attempt()
-
-
-def last_undoable_point():
-    """The ordinal of a put's last store before its trigger, with a ring already there."""
-    with tstage.Broker() as broker:
-        for ordinal in itertools.count(1):
-            scene = Scene(broker.socket, f"run-{ordinal}")
-            scene.queue.put(values(1))
-            _, point = scene.act(["queue-put 2"], ordinal)
-            scene.client.close()
-            if point == "queue.enqueued":
-                return ordinal - 2
-
-
-def run_story_with_crash(ordinal, in_update):
+def run_story_with_crash(ordinal):
     folder = tempfile.mkdtemp(dir="/dev/shm")
     socket = f"{folder}/socket"
     options = ("--hugetlbfs", folder, "--max-memory", "14M")
@@ -225,23 +201,23 @@ def run_story_with_crash(ordinal, in_update):
     supervisor = threading.Thread(target=restart)
     supervisor.start()
     try:
-        left = broker_story(socket, in_update)
+        left = broker_story(socket)
     finally:
         brokers[0].terminate()
         supervisor.join()
         brokers[-1].terminate()
         said = [broker.communicate() for broker in brokers]
+        files = list(Path(folder).glob("tstage.*"))
         shutil.rmtree(folder)
-    assert brokers[-1].returncode in (0, -15), said
+    assert (brokers[-1].returncode, files) == (0, []), said
     return said[0][0].partition("crash ")[2].strip(), left
 
 
 def sweep_broker():
     fired = set()
-    in_update = last_undoable_point()
     expected = NOTHING | {"queue": [1], "feed": [[1], [1]], "owner_died": True}
     for ordinal in itertools.count(1):
-        point, left = run_story_with_crash(ordinal, in_update)
+        point, left = run_story_with_crash(ordinal)
         assert left == expected, f"point {ordinal}, {point}"
         if not point:
             return fired
