@@ -113,12 +113,12 @@ static void retire_empty_regions(struct container *container, bool patiently)
     }
 }
 
-static void sweep(struct container *container, bool spare_warm)
+static void sweep(struct container *container, enum shm_sweep_reach reach)
 {
     struct shm_op op;
     struct shm_sweep result;
     container_op(container, &op);
-    container_succeeded(container, shm_sweep(&op, spare_warm, &result));
+    container_succeeded(container, shm_sweep(&op, reach, &result));
 }
 
 void upkeep_squeeze(struct container *container)
@@ -126,7 +126,7 @@ void upkeep_squeeze(struct container *container)
     upkeep_collect(container);
     /* The second sweep takes the extensions that the first let go of. */
     for (int pass = 0; pass < 2 && !container_is_damaged(container); pass++)
-        sweep(container, false);
+        sweep(container, SHM_SWEEP_ALL);
     if (!container_is_damaged(container))
         retire_empty_regions(container, false);
 }
@@ -156,7 +156,7 @@ static void trim(struct container *container)
         container_op(container, &op);
         ready_objects(container, &op);
         if (TAILQ_FIRST(&container->regions) != TAILQ_LAST(&container->regions, region_list))
-            sweep(container, true);
+            sweep(container, SHM_SWEEP_TRIM);
     }
     int64_t rest = TRIM_INTERVAL + (cpu_time() - began) * TRIM_REST_FACTOR;
     if (!container_is_damaged(container))

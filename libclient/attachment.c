@@ -116,6 +116,7 @@ void attachment_close(tstage_client *client)
     if (client->link.fd >= 0 && !client->may_hold_more) {
         link_tell(&client->link, SHM_TELL_GOODBYE, 0);
         /* The broker hangs up once it has seen to that, so whatever we do next comes after it. */
+        link_will_block(&client->link);
         poll(&(struct pollfd){.fd = client->link.fd}, 1, client->closed ? GOODBYE_MS : 0);
     }
     attachment_drop_fds(client);

@@ -95,8 +95,11 @@ static int await_event(struct call *call, int64_t now)
     for (int64_t spin_ends = shm_earlier(until, call->started + call->client->spin_ns);
          now < spin_ends; now = shm_now()) {
         for (int i = 0; i < SPINS_PER_CLOCK; i++) {
-            if (shm_event_observe(op->event) != op->seen)
+            if (shm_event_observe(op->event) != op->seen) {
+                if (op->reason == SHM_WAIT_TUPLE || op->reason == SHM_WAIT_KEY)
+                    shm_expect_tuple(op->space, &call->object->handle);
                 return TSTAGE_OK;
+            }
             shm_pause();
         }
     }
@@ -172,7 +175,9 @@ static int sweep(struct call *call, struct shm_sweep *result)
     link_will_block(&call->client->link);
     call->regions_seen = shm_load_acquire(&op->space->root->regions_added);
     for (;;) {
-        enum shm_status outcome = shm_sweep(op, false, result);
+        /* Two lanes that took one buffer from each other in turn would never grow, nor be fast. */
+        enum shm_status outcome =
+            shm_sweep(op, op->robbed && !op->any_pool ? SHM_SWEEP_SPARING : SHM_SWEEP_ALL, result);
         int status = outcome == SHM_UNMAPPED ? map_missing(call)
                      : outcome != SHM_OK     ? found_damage(call)
                                              : TSTAGE_OK;

@@ -53,9 +53,15 @@ static enum shm_status recycle(struct shm_op *op, struct shm_class *list, struct
     if (credit == 0)
         return SHM_OK;
     struct shm_block *block = shm_block_at(op, shm_load(&list->last));
+    bool hopeful = true;
     while (block && credit > 0 && !*out) {
         credit--;
         block = shm_block_at(op, shm_load(&block->next));
+        if (block && hopeful) {
+            shm_will_write(&block->owner);
+            shm_will_write(shm_block_payload(block));
+            hopeful = false;
+        }
         if (block && shm_block_is_idle(op, block) && fits(block, want))
             *out = block;
     }
@@ -66,8 +72,10 @@ static enum shm_status recycle(struct shm_op *op, struct shm_class *list, struct
     shm_store(&list->credit, credit);
     shm_store(&list->last, shm_block_ref(block));
     SHM_CRASH_POINT("alloc.found");
-    if (*out)
+    if (*out) {
+        atomic_store_explicit(&block->held, 0, memory_order_relaxed);
         shm_store(&block->owner, op->space->client);
+    }
     return SHM_OK;
 }
 
@@ -75,6 +83,7 @@ static enum shm_status enlist(struct shm_op *op, struct shm_class *list, struct 
 {
     const shm_word *root = &op->space->root->region.self;
     shm_ref ref = shm_block_ref(block);
+    shm_store(&op->lane->ever_used, 1);
     if (shm_load(&list->count) == 0) {
         shm_store(&block->next, ref);
     } else {
@@ -138,7 +147,8 @@ static enum shm_status obtain(struct shm_op *op, struct shm_want want, struct sh
         want.pool == SHM_POOL_LASTING ? LASTING_CLASS : shm_size_class(want.units);
     struct shm_class *list = &op->lane->classes[size_class];
     struct shm_block *block = NULL;
-    shm_store(&list->used, 1);
+    op->robbed |= shm_load(&list->warmth) == SHM_ROBBED;
+    shm_store(&list->warmth, SHM_WARM);
     enum shm_status status = recycle(op, list, want, &block);
     if (status == SHM_OK && !block)
         status = cut(op, list, want, &block);
@@ -232,35 +242,46 @@ static enum shm_status sweep_list(struct shm_op *op, struct shm_class *list,
 }
 
 /* Reads hints, and without the lock, so that trimming never gets in a warm client's way. */
-static bool needs_sweep(struct shm_class *list, bool spare_warm)
+static bool needs_sweep(struct shm_class *list, enum shm_sweep_reach reach)
 {
     uint64_t count = shm_load(&list->count);
-    if (count == 0 || !spare_warm || count > WARM_LIST_LENGTH || !shm_load(&list->used))
-        return count > 0;
-    shm_store(&list->used, 0);
-    return false;
+    bool warm = shm_load(&list->warmth) != SHM_COLD;
+    if (warm && reach == SHM_SWEEP_TRIM)
+        shm_store(&list->warmth, SHM_COLD);
+    return count > 0 && (!warm || reach == SHM_SWEEP_ALL || count > WARM_LIST_LENGTH);
 }
 
-enum shm_status shm_sweep(struct shm_op *op, bool spare_warm, struct shm_sweep *result)
+static enum shm_status sweep_lane(struct shm_op *op, struct shm_lane *lane,
+                                  enum shm_sweep_reach reach, struct shm_sweep *result)
+{
+    bool ours = lane == shm_usual_lane(op->space);
+    for (uint32_t size_class = 0; size_class < SHM_CLASSES; size_class++) {
+        struct shm_class *list = &lane->classes[size_class];
+        if (!needs_sweep(list, ours && reach == SHM_SWEEP_SPARING ? SHM_SWEEP_ALL : reach))
+            continue;
+        if (!shm_lock_try(&lane->lock, op->space->client)) {
+            op->busy = &lane->lock;
+            break;
+        }
+        op->lane = lane;
+        uint64_t freed_before = result->freed;
+        enum shm_status status = shm_load(&list->count) ? sweep_list(op, list, result) : SHM_OK;
+        if (!ours && result->freed > freed_before && shm_load(&list->warmth) == SHM_WARM)
+            shm_store(&list->warmth, SHM_ROBBED);
+        shm_lane_leave(op);
+        if (status != SHM_OK)
+            return status;
+    }
+    return SHM_OK;
+}
+
+enum shm_status shm_sweep(struct shm_op *op, enum shm_sweep_reach reach, struct shm_sweep *result)
 {
     *result = (struct shm_sweep){0};
     op->busy = NULL;
-    for (uint32_t i = 0; i < SHM_LANES; i++) {
-        struct shm_lane *lane = &op->space->root->lanes[i];
-        for (uint32_t size_class = 0; size_class < SHM_CLASSES; size_class++) {
-            struct shm_class *list = &lane->classes[size_class];
-            if (!needs_sweep(list, spare_warm))
-                continue;
-            if (!shm_lock_try(&lane->lock, op->space->client)) {
-                op->busy = &lane->lock;
-                break;
-            }
-            op->lane = lane;
-            enum shm_status status = shm_load(&list->count) ? sweep_list(op, list, result) : SHM_OK;
-            shm_lane_leave(op);
-            if (status != SHM_OK)
-                return status;
-        }
-    }
-    return SHM_OK;
+    enum shm_status status = SHM_OK;
+    for (uint32_t i = 0; i < SHM_LANES && status == SHM_OK; i++)
+        if (shm_load(&op->space->root->lanes[i].ever_used))
+            status = sweep_lane(op, &op->space->root->lanes[i], reach, result);
+    return status;
 }

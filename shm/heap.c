@@ -56,7 +56,8 @@ static void init_free_block(struct shm_block *block, shm_ref ref, uint64_t units
     shm_store(&block->key, 0);
     shm_store(&block->link, 0);
     shm_store(&block->more_cells, 0);
-    for (int i = 0; i < SHM_INLINE_CELLS; i++)
+    atomic_store_explicit(&block->held, 0, memory_order_relaxed);
+ for (int i = 0; i < SHM_INLINE_CELLS; i++)
         atomic_store_explicit(&block->cells[i], 0, memory_order_relaxed);
 }
 

@@ -32,8 +32,7 @@ static uint16_t cell_value(const shm_cell *cell)
     return atomic_load_explicit(cell, memory_order_acquire);
 }
 
-/* Whether any cell is set without one of the `ignored` flags. */
-static inline bool any_holder(struct shm_op *op, struct shm_block *block, uint16_t ignored)
+bool shm_any_cell_set(struct shm_op *op, struct shm_block *block, uint16_t ignored)
 {
     struct shm_cells run = shm_cells_first(block);
     do {
@@ -46,18 +45,6 @@ static inline bool any_holder(struct shm_op *op, struct shm_block *block, uint16
             return false;
     } while (shm_cells_next(op, &run));
     return true;
-}
-
-bool shm_block_is_idle(struct shm_op *op, struct shm_block *block)
-{
-    /* [idle] acquire: pairs with shm_block_release(). The owner is read first, because cells are
-     * set only while there is one. */
-    return shm_load_acquire(&block->owner) == 0 && !any_holder(op, block, 0);
-}
-
-bool shm_block_has_readers(struct shm_op *op, struct shm_block *block)
-{
-    return any_holder(op, block, SHM_CELL_VIEW);
 }
 
 static enum shm_status extend(struct shm_op *op, struct shm_block *last)
@@ -98,7 +85,8 @@ enum shm_status shm_holders_reserve(struct shm_op *op, struct shm_block *block, 
 
 shm_cell *shm_holders_add(struct shm_op *op, struct shm_block *block, uint16_t flags)
 {
-    struct shm_cells run = shm_cells_first(block);
+ atomic_store_explicit(&block->held, 1, memory_order_relaxed);
+ struct shm_cells run = shm_cells_first(block);
     do {
         for (uint32_t i = 0; i < run.count; i++) {
             if (cell_value(&run.cells[i]) == 0) {

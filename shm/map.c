@@ -28,7 +28,7 @@ static enum shm_status join_incomplete(struct shm_op *op, const struct shm_handl
 }
 
 static enum shm_status put(struct shm_op *op, const struct shm_handle *map, int64_t signed_key,
-                           const struct shm_tuple *added, bool *became_ready)
+                           const struct shm_tuple *added, shm_ref *became_ready)
 {
     struct shm_object *shared = map->shared;
     uint64_t key = shm_trie_key(signed_key);
@@ -79,7 +79,7 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *map, int6
     if (incomplete.tuple)
         shm_tuple_relink(op, tuple);
     shm_side_count(op, map, &shared->in, complete, bytes);
-    *became_ready = complete;
+    *became_ready = complete ? head : 0;
     return SHM_OK;
 }
 
@@ -87,12 +87,12 @@ enum shm_status shm_map_put(struct shm_op *op, const struct shm_handle *map, int
                             const struct shm_tuple *tuple)
 {
     struct shm_object *shared = map->shared;
-    bool became_ready = false;
+    shm_ref became_ready = 0;
     enum shm_status status = shm_update_begin(op, map, &shared->in);
     if (status == SHM_OK)
         status = shm_update_end(op, &shared->in, put(op, map, key, tuple, &became_ready));
     if (became_ready)
-        shm_event_notify(&shared->readable.event);
+        shm_notify_tuple(map, became_ready);
     return status;
 }
 

@@ -11,7 +11,13 @@ foreach flag : run_command(
   dpdk_args += '-isystem' + flag.substring(2)
 endforeach
 dpdk_ring_dep = declare_dependency(
-  compile_args: dpdk_args + ['-include', 'rte_config.h', '-fno-strict-aliasing'],
+  compile_args: dpdk_args + [
+    '-include',
+    'rte_config.h',
+    '-fno-strict-aliasing',
+    # C11 atomics in place of volatile and barriers, which ThreadSanitizer cannot follow.
+    '-DRTE_USE_C11_MEM_MODEL=',
+  ],
 )
 
 shm_sources = files(

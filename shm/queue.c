@@ -17,6 +17,15 @@ static void forget_unfinished_start(struct rte_ring_headtail *side)
         side->head = side->tail;
 }
 
+/* Asks at once for the three lines that a put or get touches. The other side has probably read our
+ * tail's line away, so the slot is found from a copy of the tail. */
+static void prefetch_ring(const struct shm_ring *ring, const struct shm_side *side)
+{
+    shm_will_write(&ring->rte->prod);
+    shm_will_write(&ring->rte->cons);
+    shm_will_write(shm_ring_slot(ring, (uint32_t)shm_load(&side->queue.tail)));
+}
+
 /* A transaction of its own. The trigger is in the queue and not in the old ring, which a consumer
  * may have freed by the time the broker looks at it. */
 static enum shm_status begin_ring(struct shm_op *op, const struct shm_handle *queue,
@@ -62,6 +71,7 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *queue,
         ring_ref ? shm_ring_at(op, ring_ref, &ring) : begin_ring(op, queue, &ring);
     if (status != SHM_OK)
         return status;
+    prefetch_ring(&ring, &shared->in);
     forget_unfinished_start(&ring.rte->prod);
     while (!rte_ring_enqueue_bulk_elem_start(ring.rte, 1, NULL)) {
         status = begin_ring(op, queue, &ring);
@@ -76,6 +86,7 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *queue,
     SHM_CRASH_POINT("queue.staged");
     rte_ring_enqueue_elem_finish(ring.rte, &head, sizeof(head), 1);
     SHM_CRASH_POINT("queue.enqueued");
+    shm_store(&shared->in.queue.tail, ring.rte->prod.tail);
     return SHM_OK;
 }
 
@@ -83,11 +94,12 @@ enum shm_status shm_queue_put(struct shm_op *op, const struct shm_handle *queue,
                               const struct shm_tuple *tuple)
 {
     struct shm_object *shared = queue->shared;
+    shm_ref head = shm_block_ref(shm_tuple_head(tuple));
     enum shm_status status = shm_update_begin(op, queue, &shared->in);
     if (status == SHM_OK)
         status = shm_update_end(op, &shared->in, put(op, queue, tuple));
     if (status == SHM_OK)
-        shm_event_notify(&shared->readable.event);
+        shm_notify_tuple(queue, head);
     return status;
 }
 
@@ -110,6 +122,7 @@ static enum shm_status locate(struct shm_op *op, const struct shm_handle *queue,
         enum shm_status status = shm_ring_at(op, ref, ring);
         if (status != SHM_OK)
             return status;
+        prefetch_ring(ring, out);
         uint32_t count = shm_ring_count(ring);
         if (*position < count)
             return SHM_OK;
@@ -162,6 +175,7 @@ static void dequeue(struct shm_op *op, const struct shm_handle *queue, const str
     shm_store_release(&out->tuples, tuples);
     SHM_CRASH_POINT("queue.half-counted");
     shm_store_release(&out->bytes, bytes);
+    shm_store(&out->queue.tail, ring->rte->cons.tail);
 }
 
 static enum shm_status read_queue(struct shm_op *op, const struct shm_handle *queue,

@@ -76,7 +76,7 @@ static void collect_block(struct shm_op *op, struct shm_block *block, void *cont
     uint64_t tag = owner & SHM_OWNER_TAG;
     if (tag == SHM_OWNER_HEAP || tag == SHM_OWNER_BLOCK)
         return;
-    if (shm_block_kind(block) != SHM_BLOCK_CELLS)
+    if (shm_block_was_held(block) && shm_block_kind(block) != SHM_BLOCK_CELLS)
         collect_cells(op, block, collector->dead);
 
     bool gone = tag ? collector->is_gone(collector->context, owner)

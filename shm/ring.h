@@ -42,8 +42,7 @@ static inline enum shm_status shm_ring_at(struct shm_op *op, shm_ref ref, struct
     uint32_t slots = (uint32_t)shm_load(&block->nbytes);
     struct rte_ring *rte = shm_address(op->space, ref + SHM_PAYLOAD_OFFSET, shm_ring_bytes(slots));
     if (!rte || shm_block_kind(block) != SHM_BLOCK_RING || slots == 0 || rte->size != slots ||
-        rte->mask != slots - 1 || rte->capacity != slots - 1 ||
-        rte->prod.sync_type != RTE_RING_SYNC_ST || rte->cons.sync_type != RTE_RING_SYNC_ST)
+        rte->mask != slots - 1 || rte->capacity != slots - 1 )
         return shm_damaged(op);
     *out = (struct shm_ring){block, rte, slots};
     return SHM_OK;
@@ -61,11 +60,15 @@ static inline uint32_t shm_ring_count(const struct shm_ring *ring)
     return (uint32_t)shm_min(count, ring->slots - 1);
 }
 
+static inline const volatile shm_ref *shm_ring_slot(const struct shm_ring *ring, uint32_t index)
+{
+    return (const shm_ref *)(ring->rte + 1) + (index & (ring->slots - 1));
+}
+
 /* The reference `position` places after the oldest; the consumer's side is locked. */
 static inline shm_ref shm_ring_peek(const struct shm_ring *ring, uint32_t position)
 {
-    const volatile shm_ref *slots = (const shm_ref *)(ring->rte + 1);
-    return slots[(shm_ring_tail(&ring->rte->cons) + position) & (ring->slots - 1)];
+    return *shm_ring_slot(ring, shm_ring_tail(&ring->rte->cons) + position);
 }
 
 #endif

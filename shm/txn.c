@@ -7,6 +7,11 @@
 /* How far contention has moved this thread from its client's lane. */
 static _Thread_local uint32_t lane_shift;
 
+struct shm_lane *shm_usual_lane(const struct shm_space *space)
+{
+    return &space->root->lanes[(space->client + lane_shift) % SHM_LANES];
+}
+
 enum shm_status shm_lane_enter(struct shm_op *op)
 {
     struct shm_space *space = op->space;

@@ -68,7 +68,7 @@ def leave_drained_ring(scene):
 
 def crowd_a_tensor(scene):
     scene.map.put(1, values(1))
-    scene.peeks = [scene.map.peek(1, indices=[0]) for _ in range(16)]
+    scene.peeks = [scene.map.peek(1, indices=[0]) for _ in range(15)]
 
 
 def fill_feed(scene):

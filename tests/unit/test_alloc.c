@@ -11,7 +11,7 @@
 static void sweep(struct shm_op *op)
 {
     struct shm_sweep result;
-    REQUIRE(shm_sweep(op, false, &result) == SHM_OK);
+    REQUIRE(shm_sweep(op, SHM_SWEEP_ALL, &result) == SHM_OK);
 }
 
 static struct shm_block *allocate(struct shm_op *op, uint64_t bytes)

@@ -27,9 +27,15 @@ struct shm_sweep {
     uint64_t freed;
 };
 
-/* Returns idle blocks from the lanes to the heaps, where they can serve any size. With `spare_warm`
- * it leaves the short lists that have been used since the last such sweep. What a held lock hides
- * is skipped, and op->busy names the lock. */
-enum shm_status shm_sweep(struct shm_op *op, bool spare_warm, struct shm_sweep *result);
+/* A warm list is a short one that has been used since the last trim. */
+enum shm_sweep_reach {
+    SHM_SWEEP_ALL,
+    SHM_SWEEP_SPARING, /* leaves other lanes' warm lists */
+    SHM_SWEEP_TRIM,    /* leaves every warm list, and makes it cold */
+};
+
+/* Returns idle blocks from the lanes to the heaps, where they can serve any size. What a held lock
+ * hides is skipped, and op->busy names the lock. */
+enum shm_status shm_sweep(struct shm_op *op, enum shm_sweep_reach reach, struct shm_sweep *result);
 
 #endif

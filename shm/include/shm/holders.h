@@ -27,9 +27,26 @@ static inline struct shm_cells shm_cells_first(struct shm_block *block)
 /* False at the end, with op->fault SHM_OK, or where the chain cannot be followed. */
 bool shm_cells_next(struct shm_op *op, struct shm_cells *run);
 
-/* Both err on the side of "held" where the chain cannot be followed. */
-bool shm_block_is_idle(struct shm_op *op, struct shm_block *block);
-bool shm_block_has_readers(struct shm_op *op, struct shm_block *block);
+/* Whether a cell is set without one of the `ignored` flags, or the chain cannot be followed. */
+bool shm_any_cell_set(struct shm_op *op, struct shm_block *block, uint16_t ignored);
+
+/* Relaxed: the release of the owner, or of its lock, publishes the flag with the cells. */
+static inline bool shm_block_was_held(const struct shm_block *block)
+{
+    return atomic_load_explicit(&block->held, memory_order_relaxed);
+}
+
+static inline bool shm_block_is_idle(struct shm_op *op, struct shm_block *block)
+{
+    /* [idle] acquire: pairs with shm_block_release(). The owner is read first, because cells are
+     * set only while there is one. */
+    return shm_load_acquire(&block->owner) == 0 && !(shm_block_was_held(block) && shm_any_cell_set(op, block, 0));
+}
+
+static inline bool shm_block_has_readers(struct shm_op *op, struct shm_block *block)
+{
+    return shm_block_was_held(block) && shm_any_cell_set(op, block, SHM_CELL_VIEW);
+}
 
 /* Ensures `count` free cells. The caller may write the block, and holds a lane with no step in its
  * journal yet. */

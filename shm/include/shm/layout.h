@@ -41,7 +41,7 @@ enum shm_pool {
 #define SHM_UNIT 256
 #define SHM_BODY_OFFSET 128    /* where a block that is no tensor continues */
 #define SHM_PAYLOAD_OFFSET 192 /* where a tensor's data, or a ring, begins */
-#define SHM_INLINE_CELLS 16
+#define SHM_INLINE_CELLS 15
 
 enum shm_block_kind {
     SHM_BLOCK_TENSOR = 1,
@@ -86,6 +86,7 @@ struct shm_block {
     shm_word key;  /* map: the key; feed: readers yet to take it; in a bin: the previous block */
     shm_word link; /* the next component, ring or free block; what an extension extends */
     shm_word more_cells;
+    _Atomic uint16_t held; /* a cell has been set since it was last allocated */
     shm_cell cells[SHM_INLINE_CELLS];
 
     shm_word shape[TSTAGE_MAX_RANK];
@@ -123,11 +124,17 @@ struct shm_step {
     shm_word value;
 };
 
+enum shm_warmth {
+    SHM_COLD, /* unused since the broker last trimmed */
+    SHM_WARM,
+    SHM_ROBBED, /* warm, and swept for another lane's sake since its last use */
+};
+
 struct shm_class {
     shm_word last; /* the block handed out last; the search for an idle one begins after it */
     shm_word count;
     shm_word credit; /* a hint: how many blocks the next search may visit */
-    shm_word used;   /* a hint: set by each allocation, cleared by the broker's trimming */
+    shm_word warmth; /* a hint: enum shm_warmth */
 };
 
 /* A workplace that a thread occupies for one update: a journal, and blocks to recycle. Lanes belong
@@ -135,6 +142,7 @@ struct shm_class {
  * usual lane taken uses another. */
 struct shm_lane {
     _Alignas(SHM_LINE) struct shm_lock lock;
+    shm_word ever_used;
     shm_word step_count;
     struct shm_step steps[SHM_JOURNAL_STEPS];
     struct shm_class classes[SHM_CLASSES];
@@ -145,7 +153,7 @@ struct shm_lane {
 struct shm_slot {
     shm_word id;
     shm_word generation;
-    shm_word pid; /* to which the client adds SHM_SAID_GOODBYE, in case no broker hears it */
+    shm_word pid;       /* to which the client adds SHM_SAID_GOODBYE, in case no broker hears it */
     shm_word shut_down; /* the client stores its id here when it does */
 };
 #define SHM_SAID_GOODBYE (UINT64_C(1) << 32)

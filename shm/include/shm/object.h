@@ -7,6 +7,9 @@
 
 #define SHM_OBJECT_ID_MASK ((UINT64_C(1) << 53) - 1) /* exact in any JSON reader */
 
+/* An unused line, which keeps a CPU's next-line prefetch off the line that another CPU is writing. */
+#define SHM_GUARD _Alignas(SHM_LINE) char guard[SHM_LINE]
+
 /* Where tuples enter or leave. A queue locks each side by itself. A map or a feed locks only `in`,
  * for both, but keeps the counters apart so that producers and consumers do not share their line.
  * Invariant: in - out is the number of ready tuples, and the payload of all tuples held. */
@@ -14,11 +17,13 @@ struct shm_side {
     _Alignas(SHM_LINE) struct shm_lock lock;
     shm_word tuples;
     shm_word bytes;
+    shm_word tuples_out, bytes_out; /* in `in`: what `out` was last seen to be */
     union {
         struct {
             shm_word ring;
             shm_word rings_left; /* how many the consumers have drained and freed */
-        } queue;
+        shm_word tail; /* a hint: this side's place in its ring */
+ } queue;
         struct {
             shm_word ready; /* the roots of two tries */
             shm_word incomplete;
@@ -34,12 +39,15 @@ struct shm_side {
             shm_word tickets;
             shm_word token_expiry;
         } mutex;
-    };
+ };
+ SHM_GUARD;
 };
 
 struct shm_signal {
     _Alignas(SHM_LINE) struct shm_event event;
     shm_word slept_ns;
+    shm_word latest; /* a hint: the tuple of the last put */
+ SHM_GUARD;
 };
 
 /* The body of an object's block. Its definition follows, after the readers if it is a feed.
@@ -54,12 +62,13 @@ struct shm_object {
     shm_word value; /* a variable's tensor */
     shm_word foreign_uses;
     _Atomic uint32_t rings_published; /* see queue.c */
+ SHM_GUARD;
 
     struct shm_side in, out;
     struct shm_signal readable, writable;
     struct shm_slot_set open_by; /* the broker adds a client, which removes itself */
 };
-_Static_assert(sizeof(struct shm_object) == 832, "layout changed");
+_Static_assert(sizeof(struct shm_object) == 1152, "layout changed");
 
 #define SHM_FEED_READERS 256
 
@@ -123,7 +132,7 @@ static inline void shm_side_count(struct shm_op *op, const struct shm_handle *ob
     shm_object_add(op, object, &side->bytes, bytes);
 }
 
-/* Exact under the locks of both sides. Under the `in` lock alone, never too low. */
+/* Exact under the locks of both sides. */
 static inline uint64_t shm_tuples_held(const struct shm_object *shared)
 {
     uint64_t left = shm_load_acquire(&shared->out.tuples);
@@ -136,13 +145,41 @@ static inline uint64_t shm_bytes_held(const struct shm_object *shared)
     return shm_load(&shared->in.bytes) - left;
 }
 
-/* Whether the limits admit this many more ready tuples and bytes. */
-static inline bool shm_has_room(const struct shm_handle *object, uint64_t tuples, uint64_t bytes)
+static inline bool shm_had_room(const struct shm_handle *object, uint64_t tuples, uint64_t bytes)
 {
+    const struct shm_side *in = &object->shared->in;
     uint64_t capacity = object->definition.capacity;
     uint64_t limit = object->definition.memory_limit;
-    return (!capacity || !tuples || shm_tuples_held(object->shared) + tuples <= capacity) &&
-           (!limit || shm_bytes_held(object->shared) + bytes <= limit);
+    return (!capacity || !tuples || shm_load(&in->tuples) - shm_load(&in->tuples_out) + tuples <= capacity) &&
+           (!limit || shm_load(&in->bytes) - shm_load(&in->bytes_out) + bytes <= limit);
+}
+
+/* Whether the limits admit this many more ready tuples and bytes. The consumers' line is read only
+ * when an old sight of it says no; committed counters never fall, so that sight needs no journal. */
+static inline bool shm_has_room(const struct shm_handle *object, uint64_t tuples, uint64_t bytes)
+{
+    struct shm_object *shared = object->shared;
+    if (shm_had_room(object, tuples, bytes))
+        return true;
+    shm_store(&shared->in.tuples_out, shm_load_acquire(&shared->out.tuples));
+    shm_store(&shared->in.bytes_out, shm_load_acquire(&shared->out.bytes));
+    return shm_had_room(object, tuples, bytes);
+}
+
+static inline void shm_notify_tuple(const struct shm_handle *object, shm_ref head)
+{
+    shm_store(&object->shared->readable.latest, head);
+    shm_event_notify(&object->shared->readable.event);
+}
+
+/* For a reader that has just been notified: fetches the likely tuple while it finds the real one. */
+static inline void shm_expect_tuple(const struct shm_space *space, const struct shm_handle *object)
+{
+    struct shm_block *block = shm_address(space, shm_load(&object->shared->readable.latest), SHM_UNIT);
+    if (block) {
+        shm_will_write(&block->owner);
+        shm_will_read(shm_block_payload(block));
+    }
 }
 
 static inline void shm_notify_room(const struct shm_handle *object)

@@ -45,6 +45,7 @@ struct shm_op {
     uint32_t place; /* where to allocate what the operation needs for itself */
     bool any_pool;  /* the container cannot grow, so any region of the right place will do */
 
+    bool robbed;           /* another lane took the blocks that this allocation would have reused */
     enum shm_status fault; /* why a function returned NULL */
     struct shm_event *event;
     uint32_t seen;
@@ -66,6 +67,7 @@ static inline void shm_op_init(struct shm_op *op, struct shm_space *space, uint3
     op->space = space;
     op->place = place;
     op->any_pool = false;
+    op->robbed = false;
     op->busy = NULL;
     op->detail = 0;
     op->lane = NULL;

@@ -30,6 +30,22 @@ static inline void shm_pause(void)
 #endif
 }
 
+/* A hand-off costs what its cache misses cost, so lines that are sure to be needed are asked for
+ * together. These never fault, whatever the address. */
+static inline void shm_will_read(const volatile void *address)
+{
+    __builtin_prefetch((const void *)address, 0);
+}
+
+static inline void shm_will_write(const volatile void *address)
+{
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw (%0)" : : "r"(address));
+#else
+    __builtin_prefetch((const void *)address, 1);
+#endif
+}
+
 void shm_futex_wake(_Atomic uint32_t *word);
 
 /* Value:  0, or the holder's client id, with SHM_LOCK_SLEEPERS if its unlock must wake others.

@@ -22,6 +22,7 @@ enum shm_step_kind {
     SHM_STEP_KIND_MASK = 3,
 };
 
+struct shm_lane *shm_usual_lane(const struct shm_space *space);
 /* Takes this thread's usual lane, or another if that is occupied. */
 enum shm_status shm_lane_enter(struct shm_op *op);
 
