@@ -183,8 +183,7 @@ def broker_story(socket):
     left = scene.aftermath()
     # A broker that dies in this request may or may not have carried it out.
     remove = ["tstage", "rm", "--force", "--socket", socket, "container", "story"]
-    if subprocess.run(remove, check=False).returncode != 0:
-        subprocess.run(remove, check=True)
+    until(lambda: subprocess.run(remove, check=False).returncode == 0)
     return left
 
 

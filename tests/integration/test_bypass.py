@@ -15,7 +15,7 @@ WARM = Path(os.environ["TSTAGE_BUILD"]) / "tests/integration/warm"
 def test_warm_hand_offs_make_no_system_call_while_the_broker_is_stopped(
     broker, tmp_path, mode, processes
 ):
-    command = ["strace", "-ff", "-o", tmp_path / "trace", WARM, mode]
+    command = ["strace", "-ff", "-e", "signal=none", "-o", tmp_path / "trace", WARM, mode]
     environment = {**os.environ, "TSTAGE_SOCKET": broker.socket}
     with subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
