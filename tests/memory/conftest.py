@@ -29,7 +29,9 @@ def reserve():
             pytest.skip(f"reserving pages of {page_size // MIB} MiB needs root, hugeadm and a pool")
         afterwards.callback(pool.restore, pool.settings())
         baseline = pool.available() + pages
-        run("hugeadm", "--pool-pages-min", f"{page_size}:+{pages}", status=None, timeout=60)
+        # Surplus pages that others are using are the first to become reserved ones.
+        more = pages + pool.read("surplus")
+        run("hugeadm", "--pool-pages-min", f"{page_size}:+{more}", status=None, timeout=60)
         if pool.available() < baseline:
             pytest.skip(f"the kernel cannot find {pages} pages of {page_size // MIB} MiB")
         afterwards.callback(until, lambda: pool.available() >= baseline)
