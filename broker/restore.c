@@ -41,6 +41,15 @@ static void leave_alone(const struct store_file *file)
          shm_quote(file->name).text);
 }
 
+/* Without this, a container whose regions are all unknown would pass for one that has none. */
+static void account_for_unknown(const struct store_file *file)
+{
+    struct container *container = container_of_file(file);
+    if (container && !container->refusal && TAILQ_EMPTY(&container->regions))
+        container->refusal = "its files are not of a kind that this release knows";
+    leave_alone(file);
+}
+
 static void finish_removal(const struct store_file *file)
 {
     store_finish_removal(file->instance);
@@ -59,8 +68,9 @@ static const char *header_problem(int fd, const struct store_file *file)
 {
     struct shm_region_header header;
     uint64_t smallest = file->region == SHM_ROOT_REGION ? sizeof(struct shm_root) : sizeof(header);
-    if (pread(fd, &header, sizeof(header), 0) != sizeof(header) ||
-        shm_load(&header.magic) != SHM_MAGIC)
+    ssize_t length = pread(fd, &header, sizeof(header), 0);
+    note_shortage(length < 0 ? errno : 0);
+    if (length != sizeof(header) || shm_load(&header.magic) != SHM_MAGIC)
         return "a region file has no header";
     if (shm_load(&header.version) != SHM_LAYOUT_VERSION)
         return "its files have a format version that this release does not know; run the release "
@@ -242,8 +252,8 @@ bool restore_containers(void)
     if (!broker.options.store)
         return true;
     shortage = 0;
-    if (!store_scan(STORE_TOMBSTONE, finish_removal) || !store_scan(STORE_UNKNOWN, leave_alone) ||
-        !store_scan(STORE_RECORD, read_record) || !store_scan(STORE_REGION, map_region))
+    if (!store_scan(STORE_TOMBSTONE, finish_removal) || !store_scan(STORE_RECORD, read_record) ||
+        !store_scan(STORE_REGION, map_region) || !store_scan(STORE_UNKNOWN, account_for_unknown))
         return false;
 
     EACH_SAFELY (struct container, container, &broker.containers) {

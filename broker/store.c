@@ -142,26 +142,32 @@ static const char *after(const char *text, const char *prefix)
     return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
 }
 
-static bool each_name(void (*visit)(const char *name, void *context), void *context)
+/* Returns 0 or an errno, as `visit` does. */
+static int each_name(int (*visit)(const char *name, void *context), void *context)
 {
     int fd = openat(folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *listing = fd >= 0 ? fdopendir(fd) : NULL;
+    int cause = listing ? 0 : errno;
     if (!listing) {
         if (fd >= 0)
             close(fd);
-        return false;
+        return cause;
     }
-    for (const struct dirent *entry; (entry = readdir(listing));)
-        if (after(entry->d_name, PREFIX))
-            visit(entry->d_name, context);
+    const struct dirent *entry;
+    do {
+        errno = 0;
+        entry = readdir(listing);
+        cause = !entry ? errno : after(entry->d_name, PREFIX) ? visit(entry->d_name, context) : 0;
+    } while (entry && !cause);
     closedir(listing);
-    return true;
+    return cause;
 }
 
-static void unlink_with_prefix(const char *name, void *prefix)
+static int unlink_with_prefix(const char *name, void *prefix)
 {
     if (after(name, prefix))
         unlinkat(folder, name, 0);
+    return 0;
 }
 
 void store_finish_removal(uint64_t instance)
@@ -170,7 +176,7 @@ void store_finish_removal(uint64_t instance)
     struct shm_text tombstone = regions;
     shm_text_add(&regions, REGION);
     shm_text_add(&tombstone, REMOVED);
-    if (each_name(unlink_with_prefix, regions.text))
+    if (each_name(unlink_with_prefix, regions.text) == 0)
         unlinkat(folder, tombstone.text, 0);
 }
 
@@ -181,8 +187,9 @@ void store_erase_container(const struct container *container)
     /* The rename is the commit: a broker that finds this file finishes the removal. */
     struct shm_text tombstone = prefix_of(container->instance);
     shm_text_add(&tombstone, REMOVED);
-    renameat(folder, record_name(container->instance, &container->terms).text, folder,
-             tombstone.text);
+    struct shm_text record = record_name(container->instance, &container->terms);
+    if (renameat(folder, record.text, folder, tombstone.text) < 0)
+        unlinkat(folder, record.text, 0);
     SHM_CRASH_POINT("container.unrecorded");
     store_finish_removal(container->instance);
 }
@@ -244,19 +251,15 @@ struct scan {
     void (*visit)(const struct store_file *file);
 };
 
-static enum store_file_kind classify(struct store_file *file)
+static enum store_file_kind classify(struct store_file *file, const struct stat *info)
 {
-    /* In a folder that others can write to, their files could name any owner. */
-    struct stat info;
-    if (fstatat(folder, file->name, &info, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(info.st_mode) ||
-        info.st_uid != geteuid())
-        return STORE_UNKNOWN;
-    file->bytes = (uint64_t)info.st_size;
-    file->has_holes = (uint64_t)info.st_blocks * S_BLKSIZE < file->bytes;
+    file->bytes = (uint64_t)info->st_size;
+    file->has_holes = (uint64_t)info->st_blocks * S_BLKSIZE < file->bytes;
     file->instance = strtoull(file->name + strlen(PREFIX), NULL, 16);
     struct shm_text prefix = prefix_of(file->instance);
     const char *rest = after(file->name, prefix.text);
-    if (!rest)
+    /* In a folder that others can write to, their files could name any owner. */
+    if (!rest || !S_ISREG(info->st_mode) || info->st_uid != geteuid())
         return STORE_UNKNOWN;
     if (after(rest, RECORD))
         return parse_record(after(rest, RECORD), file) ? STORE_RECORD : STORE_UNKNOWN;
@@ -274,19 +277,23 @@ static enum store_file_kind classify(struct store_file *file)
                                              : STORE_UNKNOWN;
 }
 
-static void scan_name(const char *name, void *context)
+static int scan_name(const char *name, void *context)
 {
     const struct scan *scan = context;
     struct store_file file = {.name = name};
-    if (classify(&file) == scan->kind)
+    struct stat info;
+    if (fstatat(folder, name, &info, AT_SYMLINK_NOFOLLOW) < 0)
+        return errno == ENOENT ? 0 : errno;
+    if (classify(&file, &info) == scan->kind)
         scan->visit(&file);
+    return 0;
 }
 
 bool store_scan(enum store_file_kind kind, void (*visit)(const struct store_file *file))
 {
     struct scan scan = {kind, visit};
-    return each_name(scan_name, &scan) ||
-           give_up("--hugetlbfs: cannot list the folder: %s", strerror(errno));
+    int cause = each_name(scan_name, &scan);
+    return !cause || give_up("--hugetlbfs: cannot list the folder: %s", strerror(cause));
 }
 
 void store_unlink(const struct store_file *file)

@@ -39,6 +39,7 @@ DAMAGE = {
     "renumbered": (lambda _, other: other.rename(other.with_suffix(".7")), "belongs elsewhere"),
     "root missing": (lambda root, _: root.unlink(), "first region is missing"),
     "region missing": (lambda _, other: other.unlink(), "region file is missing"),
+    "unknown names": (lambda *files: [f.rename(f"{f}.v2") for f in files], "not of a kind"),
     "heap": (lambda _, other: overwrite(other, FIRST_BLOCK, b"\xff" * 64), "overwritten"),
     "object": (lambda root, _: wipe_object(root), "objects has been overwritten"),
 }
@@ -58,7 +59,7 @@ def test_damaged_files_are_refused_left_untouched_and_can_be_removed(durable, st
     durable.kill()
     harm, reason = DAMAGE[damage]
     harm(root, other)
-    root.with_suffix(".3.new").touch()
+    (store / f"{prefix}region.3.new").touch()
     before = fingerprint(store.glob(prefix + "*"))
 
     durable.start()
