@@ -13,9 +13,17 @@ NO_ID = 2**32 - 1
 REQUEST = struct.Struct("=4I6Q6I256s")
 REPLY = struct.Struct("=iI1024s3Q3I84s")
 FIELDS = {
-    "protocol": 1, "serial": 1, "layout": 1, "type": 0,
+    "protocol": 1,
+    "serial": 1,
+    "layout": 1,
+    "type": 0,
     **dict.fromkeys(["instance", "id", "ref", "units", "regions_seen", "quota"], 0),
-    "client": 0, "place": 0, "pool": 0, "owner": NO_ID, "group": NO_ID, "reserved": 0,
+    "client": 0,
+    "place": 0,
+    "pool": 0,
+    "owner": NO_ID,
+    "group": NO_ID,
+    "reserved": 0,
 }
 
 

@@ -1,0 +1,124 @@
+#include "harness.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define TURNS_TO_SETTLE 4
+#define FDS_CHECKED 128
+
+static int idle_fds;
+
+void take_bytes(struct input *input, void *out, size_t count)
+{
+    size_t available = shm_min(count, input->left);
+    memset(out, 0, count);
+    memcpy(out, input->data, available);
+    input->data += available;
+    input->left -= available;
+}
+
+uint64_t take(struct input *input, size_t bytes)
+{
+    uint64_t value = 0;
+    take_bytes(input, &value, bytes);
+    return value;
+}
+
+uint64_t take_variant(struct input *input, uint64_t word)
+{
+    uint64_t choice = take(input, 1), amount = choice / 8;
+    switch (choice % 8) {
+    case 0:
+        return word;
+    case 1:
+        return amount;
+    case 2:
+        return word + amount - 16;
+    case 3:
+        return word + (amount - 16) * SHM_UNIT;
+    case 4:
+        return word ^ UINT64_C(1) << take(input, 1) % 64;
+    case 5:
+        return UINT64_MAX >> take(input, 1) % 64;
+    case 6:
+        return take(input, 2);
+    default:
+        return take(input, 8);
+    }
+}
+
+static int count_fds(void)
+{
+    int count = 0;
+    for (int fd = 0; fd < FDS_CHECKED; fd++)
+        count += fcntl(fd, F_GETFD) >= 0;
+    return count;
+}
+
+/* Always ready, and served in turn with the rest, so it ends the loop after they have been. */
+static void end_turn(struct watch *watch)
+{
+    (void)watch;
+    broker.stopping = true;
+}
+
+void harness_start(const char *store)
+{
+    static struct watch turn;
+    broker.options = (struct options){.socket = "none",
+                                      .store = store,
+                                      .max_memory = 24 * MIB,
+                                      .pages = PAGES_NORMAL,
+                                      .huge_page_size = 2 * MIB,
+                                      .group = SHM_NO_ID,
+                                      .private_fd = -1};
+    REQUIRE(loop_open() && store_open() && watch_start(&turn, eventfd(1, EFD_CLOEXEC), end_turn));
+    container_guard_against_sigbus();
+}
+
+void harness_begin(void)
+{
+    idle_fds = count_fds();
+}
+
+void harness_settle(void)
+{
+    for (int turn = 0; turn < TURNS_TO_SETTLE; turn++) {
+        broker.stopping = false;
+        loop_run();
+    }
+}
+
+int harness_connect(void)
+{
+    int ends[2];
+    REQUIRE(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends) == 0);
+    connection_accept(ends[0]);
+    return ends[1];
+}
+
+void harness_exercise(struct container *container)
+{
+    struct answer answer;
+    answer_init(&answer);
+    REQUIRE(status_report(&(struct peer){.uid = 0}, container, &answer) == TSTAGE_OK);
+    close(answer.fds[0]);
+    if (container->refusal)
+        return;
+    upkeep_request_collection(container);
+    upkeep_squeeze(container);
+    container->trim_at = 0;
+}
+
+void harness_reset(void)
+{
+    connections_close_all();
+    EACH_SAFELY (struct container, container, &broker.containers)
+        container_free(container, true);
+    restore_poll_members(SHM_NEVER);
+    REQUIRE(broker.bytes_mapped == 0 && !growth_step());
+    REQUIRE(count_fds() == idle_fds);
+}

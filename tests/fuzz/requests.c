@@ -1,0 +1,181 @@
+/* An input is a script for a few clients: packets, well-formed or not, hang-ups, objects built in
+ * shared memory, and stray stores into them. All packets go through the broker's real sockets. */
+#include "harness.h"
+
+#include <shm/tuple.h>
+
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define CLIENTS 3
+#define MAX_STEPS 48
+
+struct client {
+    int fd;
+    uint64_t instance;
+    uint32_t id;
+    shm_ref ref; /* of the object that it built, or was granted, last */
+};
+
+static struct container *container_of(const struct client *client)
+{
+    struct container *container;
+    EACH_CONTAINER (container)
+        if (container->instance == client->instance)
+            break;
+    return container;
+}
+
+static void send_packet(struct client *client, const void *packet, size_t length)
+{
+    send(client->fd, packet, length, MSG_NOSIGNAL);
+    harness_settle();
+    for (struct shm_reply reply;
+         (length = (size_t)recv(client->fd, &reply, sizeof(reply), 0)) == sizeof(reply);) {
+        REQUIRE(memchr(reply.error, 0, sizeof(reply.error)));
+        REQUIRE(reply.status == TSTAGE_OK || (reply.status < 0 && reply.error[0]));
+        client->ref = reply.ref ? reply.ref : client->ref;
+        if (reply.client) {
+            client->id = reply.client;
+            client->instance = reply.instance;
+        }
+    }
+}
+
+static struct shm_object *latest_object(const struct client *client)
+{
+    struct container *container = container_of(client);
+    return container ? shm_address(&container->space, client->ref + SHM_BODY_OFFSET,
+                                   sizeof(struct shm_object))
+                     : NULL;
+}
+
+/* Starts from what the library would send, and varies the fields that the input picks. */
+static void send_request(struct client *client, uint32_t type, struct input *input)
+{
+    static const char *const names[] = {"", "a", "b", "user-7"};
+    const struct shm_object *object = latest_object(client);
+    const struct container *container = container_of(client);
+    uint64_t choice = take(input, 1);
+    struct shm_request request = {
+        .protocol = SHM_PROTOCOL_VERSION,
+        .serial = 1,
+        .layout = SHM_LAYOUT_VERSION,
+        .type = type,
+        .id = object && choice & 4 ? shm_load(&object->id) : 0,
+        .ref = client->ref,
+        .units = 1,
+        .regions_seen = container ? shm_load(&container->space.root->regions_added) : 0,
+        .pool = SHM_POOL_SMALL,
+        .owner = SHM_NO_ID,
+        .group = SHM_NO_ID,
+    };
+    snprintf(request.name, sizeof(request.name), "%s", names[choice % 4]);
+    for (uint64_t changes = choice >> 6; changes > 0; changes--) {
+        char *field = (char *)&request + take(input, 1) % (sizeof(request) / 8) * 8;
+        uint64_t word;
+        memcpy(&word, field, sizeof(word));
+        word = take_variant(input, word);
+        memcpy(field, &word, sizeof(word));
+    }
+    send_packet(client, &request, sizeof(request));
+}
+
+static void build_object(struct client *client, struct input *input)
+{
+    struct container *container = container_of(client);
+    if (!container)
+        return;
+    uint64_t choice = take(input, 1);
+    struct shm_definition definition = {.kind = TSTAGE_MAP + choice % 8 % TSTAGE_VARIABLE,
+                                        .flags = choice & 8 ? TSTAGE_EPHEMERAL : 0,
+                                        .name = {choice & 16 ? 'a' : 'b'},
+                                        .device = "host",
+                                        .components = {{.dtype = TSTAGE_INT64}}};
+    definition.component_count = definition.kind != TSTAGE_MUTEX;
+    definition.capacity = definition.kind == TSTAGE_FEED;
+    definition.flags |= definition.kind == TSTAGE_VARIABLE && choice & 32 ? SHM_TEMPORARY : 0;
+
+    struct shm_block *value = NULL, *block;
+    struct shm_op op;
+    container_op(container, &op);
+    container->space.client = client->id;
+    if (definition.kind == TSTAGE_VARIABLE)
+        shm_tensor_alloc(&op, &definition.components[0], sizeof(int64_t), SHM_PLACE_HOST, &value);
+    if (shm_object_build(&op, &definition, value, &block) == SHM_OK)
+        client->ref = shm_block_ref(block);
+    container->space.client = SHM_BROKER;
+}
+
+static void store_stray(const struct client *client, struct input *input)
+{
+    struct container *container = container_of(client);
+    shm_word *word =
+        container ? shm_address(&container->space, client->ref + take(input, 1) * 8, sizeof(*word))
+                  : NULL;
+    if (word && (uintptr_t)word % sizeof(*word) == 0)
+        shm_store(word, take_variant(input, shm_load(word)));
+}
+
+static void step(struct client *client, uint64_t action, struct input *input)
+{
+    char packet[sizeof(struct shm_request) + 8];
+    size_t length;
+    switch (action) {
+    case 0:
+        length = take(input, 2) % sizeof(packet);
+        take_bytes(input, packet, length);
+        send_packet(client, packet, length);
+        break;
+    case 1:
+        close(client->fd);
+        *client = (struct client){.fd = harness_connect()};
+        harness_settle();
+        break;
+    case 2:
+        store_stray(client, input);
+        break;
+    case 3:
+        if (container_of(client))
+            harness_exercise(container_of(client));
+        break;
+    case 4:
+        build_object(client, input);
+        break;
+    case 5:
+        build_object(client, input);
+        send_request(client, SHM_ASK_CREATE, input);
+        break;
+    default:
+        send_request(client, (uint32_t)(SHM_ASK_STATUS + (action - 6) % SHM_TELL_GOODBYE), input);
+    }
+}
+
+int LLVMFuzzerInitialize(int *argc, char ***argv)
+{
+    (void)argc, (void)argv;
+    harness_start(NULL);
+    return 0;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct input input = {data, size};
+    harness_begin();
+    struct client clients[CLIENTS];
+    for (int i = 0; i < CLIENTS; i++)
+        clients[i] = (struct client){.fd = harness_connect()};
+    /* Most requests need a member. */
+    if (take(&input, 1) % 4)
+        send_request(&clients[0], SHM_ASK_ATTACH, &(struct input){data, 0});
+    for (int steps = 0; input.left > 0 && steps < MAX_STEPS; steps++) {
+        uint64_t choice = take(&input, 1);
+        step(&clients[choice / 32 % 4 % CLIENTS], choice % 32 % 20, &input);
+    }
+    for (int i = 0; i < CLIENTS; i++)
+        close(clients[i].fd);
+    harness_settle();
+    harness_reset();
+    return 0;
+}
