@@ -22,7 +22,9 @@ static uint64_t units_for(uint64_t payload)
 
 struct shm_want shm_want_payload(uint64_t bytes, uint32_t place)
 {
-    uint64_t units = units_for(bytes);
+    uint64_t gpu_unit = (uint64_t)SHM_UNIT * SHM_GPU_SCALE;
+    uint64_t units = shm_place_is_gpu(place) ? shm_max(shm_round_up(bytes, gpu_unit) / gpu_unit, 1)
+                                             : units_for(bytes);
     if (units > LARGE_UNITS)
         return (struct shm_want){shm_round_up(units, PAGE_UNITS), place, SHM_POOL_LARGE, false};
     /* Small blocks of a class are all of one size, so that any can serve. */

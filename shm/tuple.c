@@ -46,7 +46,9 @@ struct shm_block *shm_tensor_at(struct shm_op *op, shm_ref ref)
     shm_tensor_spec(block, &spec);
     if (shm_block_kind(block) == SHM_BLOCK_TENSOR && !shm_tensor_problem(&spec, &nbytes) &&
         nbytes == shm_load(&block->nbytes) &&
-        shm_address(op->space, ref + SHM_PAYLOAD_OFFSET, nbytes))
+        (shm_place_is_gpu(shm_load(&block->place))
+             ? shm_address(op->space, ref, shm_round_up(nbytes, SHM_GPU_SCALE) / SHM_GPU_SCALE)
+             : shm_address(op->space, ref + SHM_PAYLOAD_OFFSET, nbytes)))
         return block;
     shm_damaged(op);
     return NULL;

@@ -198,6 +198,28 @@ TSTAGE_API uint64_t tstage_tensor_nbytes(const tstage_tensor *tensor);
 TSTAGE_API bool tstage_tensor_readonly(const tstage_tensor *tensor);
 TSTAGE_API const char *tstage_tensor_device(const tstage_tensor *tensor);
 
+/* ---- GPUs ----
+ *
+ * The data of a tensor on "gpu:N" is a device pointer in that GPU's primary context. A tensor on
+ * "near:gpu:N" is host memory that is pinned in each process that uses the GPU. The GPU may still
+ * be working on either when it is put or released: a put waits for that work, and a release keeps
+ * the buffer from being reused until it is done. */
+
+/* Names the CUstream on which this process uses the tensor, so that only that stream's work is
+ * waited for. Otherwise it is all the work in the context. */
+TSTAGE_API int tstage_tensor_set_stream(tstage_tensor *tensor, void *stream);
+
+/* The GPU whose memory holds the data, as this process numbers it; -1 for host memory. */
+TSTAGE_API int tstage_tensor_gpu(const tstage_tensor *tensor);
+
+/* Pins a host tensor's region for DMA by a GPU, once for each region and process. */
+TSTAGE_API int tstage_tensor_pin(tstage_tensor *tensor, int gpu);
+
+/* tstage_tensor_wrap() for the caller's own memory on a GPU. */
+TSTAGE_API int tstage_tensor_wrap_gpu(tstage_client *client, const struct tstage_spec *spec,
+                                      const void *data, const int64_t *strides, int gpu,
+                                      tstage_tensor **out);
+
 /* ---- Named objects ---- */
 
 enum tstage_kind {

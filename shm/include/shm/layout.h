@@ -27,6 +27,18 @@
 #define SHM_PLACE_HOST 0
 #define SHM_PLACE_NODE(node) (1 + (uint32_t)(node))
 #define SHM_MAX_NODES 1024
+#define SHM_PLACE_GPU(index) (2048 + (uint32_t)(index)) /* an index into the root's `gpus` */
+#define SHM_MAX_GPUS 64
+
+/* A GPU region is a scale model, in host memory, of one allocation on the GPU. Its blocks have
+ * headers like any others, so they are owned, recycled and recovered alike, and a tensor's payload
+ * lies in the allocation at its block's offset times this. */
+#define SHM_GPU_SCALE 256
+
+static inline bool shm_place_is_gpu(uint64_t place)
+{
+    return place >= SHM_PLACE_GPU(0);
+}
 
 /* Blocks of unlike lifetimes keep to regions of their own while memory allows, so that one small
  * survivor does not keep a large region from being retired. */
@@ -193,12 +205,14 @@ struct shm_root {
     shm_word clients_died;
     shm_word tuples_lost;
 
+    shm_word gpus[SHM_MAX_GPUS][2]; /* UUIDs; each is stored before its place is first given out */
+
     struct shm_region_entry regions[SHM_REGIONS];
     struct shm_slot slots[SHM_SLOTS];
     shm_word objects[SHM_OBJECTS]; /* an object's index is its id modulo SHM_OBJECTS */
     struct shm_wait waits[SHM_WAITS];
     struct shm_lane lanes[SHM_LANES];
 };
-_Static_assert(sizeof(struct shm_root) == 1381568, "layout changed");
+_Static_assert(sizeof(struct shm_root) == 1382592, "layout changed");
 
 #endif

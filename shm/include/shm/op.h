@@ -65,7 +65,7 @@ struct shm_op {
 static inline void shm_op_init(struct shm_op *op, struct shm_space *space, uint32_t place)
 {
     op->space = space;
-    op->place = place;
+    op->place = shm_place_is_gpu(place) ? SHM_PLACE_HOST : place;
     op->any_pool = false;
     op->robbed = false;
     op->busy = NULL;
