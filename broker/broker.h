@@ -2,7 +2,7 @@
 #ifndef BROKER_BROKER_H
 #define BROKER_BROKER_H
 
-#include <device/device.h>
+#include <device/gpu.h>
 #include <shm/message.h>
 #include <shm/object.h>
 
@@ -75,6 +75,8 @@ struct member {
     uid_t uid;
     pid_t pid;
     uint32_t place;
+    bool uses_gpu;
+    uint32_t pin_failures;
     char command[16];
     int64_t attached_at;
     bool shut_down;
@@ -100,6 +102,8 @@ struct region {
     bool bound;                           /* to its place by mbind, rather than by first touch */
     int node;                             /* as observed */
     uint64_t allocations_when_seen_empty; /* plus 1; 0 if it was in use at the last trim */
+    bool on_gpu;
+    struct gpu_allocation gpu;
     TAILQ_ENTRY(region) link;
 };
 
@@ -138,6 +142,8 @@ struct container {
     TAILQ_HEAD(region_list, region) regions;
     uint64_t bytes_mapped;
     uint32_t last_number[SHM_REGIONS];
+    struct gpu_uuid gpus[SHM_MAX_GPUS];
+    uint32_t gpu_count;
 
     TAILQ_HEAD(, member) members;
     struct shm_slot_set taken_slots;
@@ -178,7 +184,7 @@ extern struct broker broker;
 
 static inline int node_of_place(uint32_t place)
 {
-    return (int)place - 1;
+    return shm_place_is_gpu(place) ? DEVICE_NO_NODE : (int)place - 1;
 }
 
 /* log.c */
@@ -215,7 +221,7 @@ void connection_close(struct connection *connection);
 bool connection_said_goodbye(struct connection *connection);
 void connections_close_all(void);
 void answer_init(struct answer *answer);
-/* Adds a duplicate of the descriptor. */
+/* Adds a duplicate of the descriptor, after any that it has. */
 int answer_add_fd(struct answer *answer, int fd);
 
 /* requests.c: takes `pidfd`. False if the request has no place on this connection. */
@@ -298,6 +304,20 @@ int growth_create_root(struct container *container, struct answer *answer);
 /* Does a bounded amount of work. False if there was none. */
 bool growth_step(void);
 void growth_forget_connection(const struct connection *connection);
+
+/* gpu.c */
+int gpu_place_request(struct container *container, const struct shm_request *request,
+                      struct answer *answer);
+bool gpu_place_is_known(const struct container *container, uint32_t place);
+/* Of any place. */
+const char *gpu_place_name(const struct container *container, uint32_t place);
+/* The size of a region for a block of `units`, and if `roomy` for later ones too. */
+uint64_t gpu_model_bytes(const struct container *container, uint32_t place, uint64_t units,
+                         bool roomy);
+bool gpu_could_hold(const struct container *container, uint32_t place, uint64_t units);
+/* Makes the allocation that the region is a model of. */
+bool gpu_back_region(const struct container *container, struct region *region,
+                     struct shm_text *obstacle);
 
 /* host.c */
 uint64_t host_memory_bytes(void);

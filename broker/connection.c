@@ -194,7 +194,11 @@ static const char *check_request(const struct shm_request *request, size_t lengt
 
 static void hang_up(struct connection *connection, bool holds_nothing)
 {
-    if (connection->member)
+    const struct member *member = connection->member;
+    /* A dying process may close its socket while a GPU still reads and writes its buffers. */
+    if (member && member->uses_gpu && !holds_nothing && member->process.fd >= 0)
+        watch_close(&connection->socket);
+    else if (member)
         member_depart(connection->member, holds_nothing);
     else
         connection_close(connection);
@@ -255,8 +259,9 @@ void answer_init(struct answer *answer)
 
 int answer_add_fd(struct answer *answer, int fd)
 {
-    answer->fds[0] = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    if (answer->fds[0] < 0)
+    int *added = &answer->fds[answer->fds[0] >= 0];
+    *added = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (*added < 0)
         return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
                       "the broker cannot open another file (%s); raise its ulimit -n",
                       strerror(errno));

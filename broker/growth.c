@@ -177,7 +177,7 @@ static void notice_pages(const struct job *job)
 {
     static bool said_normal, said_fallback;
     const struct region *region = job->region;
-    if (broker.options.pages != PAGES_AUTO || region->kind == PAGE_HUGETLB)
+    if (broker.options.pages != PAGES_AUTO || region->kind == PAGE_HUGETLB || region->on_gpu)
         return;
     if (region->kind == PAGE_NORMAL && !said_normal) {
         said_normal = true;
@@ -189,6 +189,31 @@ static void notice_pages(const struct job *job)
         said_fallback = true;
         note("not using hugetlb pages for a region: %s", job->obstacle.text);
     }
+}
+
+static void abandon_region(struct job *job)
+{
+    if (job->region)
+        region_free(job->container, job->region, true);
+    job->region = NULL;
+}
+
+static void try_to_begin_on_gpu(struct job *job)
+{
+    struct region_plan plan = {
+        .number = unused_number(job->container),
+        .place = job->place,
+        .pools = SHM_POOL_ANY,
+        .bytes =
+            gpu_model_bytes(job->container, job->place, job->units, job->attempt == SHARED_ROOMY),
+    };
+    if (job->attempt < SHARED_ROOMY || !within_limits(job, plan.bytes))
+        return;
+    int cause = region_begin(job->container, &plan, &job->region);
+    if (cause)
+        explain_failure(job, false, plan.bytes, cause);
+    else if (!gpu_back_region(job->container, job->region, new_obstacle(job)))
+        abandon_region(job);
 }
 
 static void try_to_begin(struct job *job)
@@ -246,18 +271,16 @@ static int refuse_job(const struct job *job, struct answer *answer)
     answer->reply.hopeless =
         tight_bytes(job, GRANULE) + region_find(container, SHM_ROOT_REGION)->bytes >
         shm_min(quota, broker.options.max_memory);
+    uint64_t bytes = tight_bytes(job, GRANULE);
+    if (shm_place_is_gpu(job->place)) {
+        bytes = gpu_model_bytes(container, job->place, job->units, false) * SHM_GPU_SCALE;
+        answer->reply.hopeless = !gpu_could_hold(container, job->place, job->units);
+    }
     const struct usage *usage = usage_measure(container);
     return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
                   "container '%s' cannot grow by %s: %s. It has %s in use%s", container->terms.name,
-                  shm_bytes_text(tight_bytes(job, GRANULE)).text, job->obstacle.text,
-                  shm_bytes_text(usage->total).text, usage_top_holders(container, usage).text);
-}
-
-static void abandon_region(struct job *job)
-{
-    if (job->region)
-        region_free(job->container, job->region, true);
-    job->region = NULL;
+                  shm_bytes_text(bytes).text, job->obstacle.text, shm_bytes_text(usage->total).text,
+                  usage_top_holders(container, usage).text);
 }
 
 /* True when the job is over, with its outcome in `answer`. */
@@ -271,7 +294,7 @@ static bool advance(struct job *job, struct answer *answer)
             job->squeezed = true;
             job->attempt = HUGETLB_ROOMY;
         }
-        try_to_begin(job);
+        (shm_place_is_gpu(job->place) ? try_to_begin_on_gpu : try_to_begin)(job);
         job->attempt++;
     }
 

@@ -1,6 +1,7 @@
 broker_sources = files(
   'connection.c',
   'container.c',
+  'gpu.c',
   'growth.c',
   'host.c',
   'listener.c',

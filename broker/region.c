@@ -72,9 +72,15 @@ static bool map_and_bind(struct region *region)
         return false;
     if (region->kind == PAGE_NORMAL)
         madvise(region->base, region->bytes, MADV_NOHUGEPAGE);
-    region->bound = region->place == SHM_PLACE_HOST ||
+    region->bound = node_of_place(region->place) == DEVICE_NO_NODE ||
                     device_bind_pages(region->base, region->bytes, node_of_place(region->place));
     return true;
+}
+
+static void settle_for_base_pages(struct region *region)
+{
+    region->kind = PAGE_NORMAL;
+    region->page_size = base_page_size();
 }
 
 int region_begin(struct container *container, const struct region_plan *plan, struct region **out)
@@ -87,6 +93,8 @@ int region_begin(struct container *container, const struct region_plan *plan, st
         return errno;
     region->place = plan->place;
     region->pools = plan->pools;
+    if (shm_place_is_gpu(plan->place))
+        settle_for_base_pages(region);
     if (!map_and_bind(region)) {
         int cause = errno;
         region_free(container, region, true);
@@ -121,12 +129,6 @@ static bool collapse(char *start, uint64_t bytes)
     return false;
 }
 
-static void settle_for_base_pages(struct region *region)
-{
-    region->kind = PAGE_NORMAL;
-    region->page_size = base_page_size();
-}
-
 /* Counts the next bytes as filled. The slow way to find the node is taken once, at the end. */
 static void observe(struct region *region, uint64_t bytes)
 {
@@ -144,7 +146,7 @@ int region_fill_some(struct region *region)
     struct device_visit visit = {.away = false};
     if (!region->bound)
         device_visit_begin(&visit, node_of_place(region->place));
-    if (region->kind != PAGE_HUGETLB && broker.options.pages != PAGES_NORMAL &&
+    if (region->kind != PAGE_HUGETLB && broker.options.pages != PAGES_NORMAL && !region->on_gpu &&
         !collapse(start, bytes))
         settle_for_base_pages(region);
     int cause = populate(start, bytes);
@@ -153,8 +155,9 @@ int region_fill_some(struct region *region)
         return cause;
 
     observe(region, bytes);
-    bool misplaced = region->place != SHM_PLACE_HOST && region->node != DEVICE_NODE_UNSEEN &&
-                     region->node != node_of_place(region->place);
+    int wanted = node_of_place(region->place);
+    bool misplaced =
+        wanted != DEVICE_NO_NODE && region->node != DEVICE_NODE_UNSEEN && region->node != wanted;
     return misplaced ? EXDEV : 0;
 }
 
@@ -227,6 +230,8 @@ void region_free(struct container *container, struct region *region, bool erase)
         /* Clients unmap lazily, so closing would not be enough to give the pages back. */
         fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)region->bytes);
     }
+    if (region->on_gpu)
+        gpu_free(&region->gpu);
     close(region->fd);
     container->bytes_mapped -= region->bytes;
     broker.bytes_mapped -= region->bytes;

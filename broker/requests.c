@@ -159,7 +159,9 @@ static int send_region(const struct container *container, uint64_t number, struc
     if (!region)
         return refuse(answer, TSTAGE_NOT_FOUND, "there is no region %" PRIu64, number);
     answer->reply.bytes = region->bytes;
-    return answer_add_fd(answer, region->fd);
+    answer->reply.place = region->place;
+    int status = answer_add_fd(answer, region->fd);
+    return status == TSTAGE_OK && region->on_gpu ? answer_add_fd(answer, region->gpu.fd) : status;
 }
 
 static int serve_member(struct member *member, const struct shm_request *request,
@@ -171,8 +173,11 @@ static int serve_member(struct member *member, const struct shm_request *request
     switch (request->type) {
     case SHM_ASK_REGION:
         return send_region(container, request->id, answer);
+    case SHM_ASK_GPU:
+        return gpu_place_request(container, request, answer);
     case SHM_ASK_GROW:
-        if (check_place(request->place, answer) != TSTAGE_OK)
+        if (!gpu_place_is_known(container, request->place) &&
+            check_place(request->place, answer) != TSTAGE_OK)
             return answer->reply.status;
         return growth_request(member, request, answer);
     case SHM_ASK_OPEN:
@@ -187,10 +192,14 @@ static int serve_member(struct member *member, const struct shm_request *request
 static void take_notice(struct member *member, const struct shm_request *request)
 {
     struct object *object = object_by_id(member->container, request->id);
-    if (request->type == SHM_TELL_SHUTDOWN)
+    if (request->type == SHM_TELL_USING_GPU) {
+        member->uses_gpu = true;
+        member->pin_failures += request->id == SHM_PIN_FAILED;
+    } else if (request->type == SHM_TELL_SHUTDOWN) {
         member_shut_down(member);
-    else if (object && !container_is_damaged(member->container))
+    } else if (object && !container_is_damaged(member->container)) {
         object_review(member->container, object);
+    }
 }
 
 static int serve(struct connection *connection, const struct shm_request *request, int *pidfd,
@@ -220,7 +229,7 @@ bool request_handle(struct connection *connection, const struct shm_request *req
 {
     bool in_turn = request->type == SHM_ASK_STATUS ||
                    (request->type > SHM_ASK_ATTACH) == (connection->member != NULL);
-    if (in_turn && request->type >= SHM_TELL_CLOSED) {
+    if (in_turn && request->type >= SHM_TELL_CLOSED && request->type != SHM_ASK_GPU) {
         take_notice(connection->member, request);
     } else if (in_turn) {
         struct answer answer;

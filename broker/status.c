@@ -174,7 +174,7 @@ static json_t *describe_object(struct report *report, const struct shm_handle *o
         "device", definition->device, "ephemeral", (definition->flags & TSTAGE_EPHEMERAL) != 0,
         "open_by", clients_in(report, &object->shared->open_by), "waiters",
         waiters ? waiters : json_array());
-    if (definition->place != SHM_PLACE_HOST)
+    if (strcmp(definition->device, "host") != 0)
         json_object_update_new(
             entry,
             json_pack("{ss so}", "colocation",
@@ -191,23 +191,25 @@ static json_t *describe_object(struct report *report, const struct shm_handle *o
 static json_t *describe_region(const struct container *container, const struct region *region)
 {
     static const char *const kinds[] = {"hugetlb", "transparent", "normal"};
-    return json_pack("{ss so so ss so si}", "container", container->terms.name, "number",
+    return json_pack("{ss so so ss so si ss so*}", "container", container->terms.name, "number",
                      count(region->number), "bytes", count(region->bytes), "pages",
                      kinds[region->kind], "page_size", count(region->page_size), "node",
-                     region->node);
+                     region->node, "device", gpu_place_name(container, region->place), "gpu_bytes",
+                     region->on_gpu ? count(region->bytes * SHM_GPU_SCALE) : NULL);
 }
 
 static json_t *describe_member(const struct report *report, const struct member *member)
 {
     uint32_t slot = shm_client_slot(member->id);
-    return json_pack("{ss so si so ss ss ss so so sb}", "container", report->container->terms.name,
-                     "id", count(member->id), "pid", member->pid, "uid", count(member->uid),
-                     "command", member->command, "device",
+    return json_pack("{ss so si so ss ss ss so so sb sb so}", "container",
+                     report->container->terms.name, "id", count(member->id), "pid", member->pid,
+                     "uid", count(member->uid), "command", member->command, "device",
                      device_name(device_of_node(node_of_place(member->place))), "cpus",
                      host_cpus_of(member->pid).text, "connected_s",
                      seconds(report->now - member->attached_at), "bytes_held",
                      count(report->usage->by_slot[slot]), "waiting_for_memory",
-                     shm_set_has(&report->short_of_memory, slot));
+                     shm_set_has(&report->short_of_memory, slot), "uses_gpu", member->uses_gpu,
+                     "pin_failures", count(member->pin_failures));
 }
 
 static void describe_container(struct report *report, struct container *container)

@@ -1,5 +1,7 @@
 #include "topology.h"
 
+#include <device/gpu.h>
+
 #include <ctype.h>
 #include <errno.h>
 #include <pthread.h>
@@ -48,10 +50,11 @@ bool device_parse(const char *text, struct device *out, struct device_problem *p
     }
     if (strncmp(name, "numa:", 5) == 0)
         return parse_node(name + 5, out, problem);
-    if (strncmp(name, "gpu:", 4) == 0 || strncmp(name, "near:gpu:", 9) == 0)
-        return device_refuse(problem,
-                             "this release has no GPU support; use \"host\" or \"numa:N\"");
-    return device_refuse(problem, "a device is \"host\" or \"numa:N\"");
+    if (strncmp(name, "gpu:", 4) == 0)
+        return gpu_parse(name + 4, DEVICE_GPU, out, problem);
+    if (strncmp(name, "near:gpu:", 9) == 0)
+        return gpu_parse(name + 9, DEVICE_NEAR_GPU, out, problem);
+    return device_refuse(problem, "a device is \"host\", \"numa:N\", \"gpu:N\" or \"near:gpu:N\"");
 }
 
 static char node_names[DEVICE_MAX_NODES][sizeof("numa:1023")];
@@ -67,6 +70,8 @@ const char *device_name(struct device device)
     static pthread_once_t named = PTHREAD_ONCE_INIT;
     if (device.kind == DEVICE_HOST)
         return "host";
+    if (device.gpu)
+        return device.kind == DEVICE_GPU ? device.gpu->name : device.gpu->near_name;
     pthread_once(&named, name_nodes);
     return node_names[device.node];
 }
@@ -75,6 +80,11 @@ const char *device_name(struct device device)
 static bool has_own_cpus(struct device device)
 {
     return device.kind != DEVICE_HOST && topology_node_has_cpus(device.node);
+}
+
+static bool confines_threads(struct device object)
+{
+    return object.kind != DEVICE_GPU && has_own_cpus(object);
 }
 
 static bool read_affinity(struct cpus *cpus, struct device_problem *problem)
@@ -110,15 +120,23 @@ static bool accepts_cpu(struct device object, int cpu, const char *runs,
                          runs, cpu, node, device_name(object));
 }
 
+bool device_accepts_client(struct device object, struct device client,
+                           struct device_problem *problem)
+{
+    return !object.gpu || !client.gpu || gpu_uuids_equal(&object.gpu->uuid, &client.gpu->uuid) ||
+           device_refuse(problem, "this client is on %s; connect with device=\"%s\"",
+                         device_name(client), device_name(object));
+}
+
 bool device_accepts_thread(struct device object, struct device_problem *problem)
 {
-    return !has_own_cpus(object) || accepts_cpu(object, sched_getcpu(), "runs", problem);
+    return !confines_threads(object) || accepts_cpu(object, sched_getcpu(), "runs", problem);
 }
 
 bool device_accepts_affinity(struct device object, struct device_problem *problem)
 {
     struct cpus allowed;
-    if (!has_own_cpus(object))
+    if (!confines_threads(object))
         return true;
     if (!read_affinity(&allowed, problem))
         return false;

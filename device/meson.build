@@ -3,7 +3,16 @@ numa_dep = dependency('numa')
 device_includes = include_directories('include')
 device_lib = static_library(
   'device',
-  files('device.c', 'topology.c'),
+  files(
+    'cuda.c',
+    'cuda_memory.c',
+    'cuda_work.c',
+    'device.c',
+    'gpu_name.c',
+    'gpu_node.c',
+    'topology.c',
+  ),
+  dependencies: [dependency('dl'), threads_dep],
   include_directories: device_includes,
   gnu_symbol_visibility: 'hidden',
   pic: true,

@@ -24,4 +24,8 @@ int topology_sole_node(void);
 /* The nodes with memory, as "0, 2". */
 const char *topology_node_list(void);
 
+/* gpu_node.c. Both return DEVICE_NO_NODE if it is unknown. */
+int topology_node_of_pci(const char *address);
+int topology_node_of_gpu(const char *pci_address, int drivers_word);
+
 #endif

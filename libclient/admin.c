@@ -113,6 +113,10 @@ int tstage_container_create(const struct tstage_connect_opts *opts, const char *
         status = find_account(options.group, true, &exchange.request.group);
     if (status == TSTAGE_OK)
         status = read_device(options.device, &device);
+    if (status == TSTAGE_OK && device.kind == DEVICE_GPU)
+        status =
+            fail(TSTAGE_INVALID_ARGUMENT,
+                 "a container cannot be in a GPU's memory as a whole; place its objects there");
     if (status != TSTAGE_OK)
         return status;
     exchange.request.quota = options.quota;

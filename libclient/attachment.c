@@ -107,6 +107,8 @@ int attachment_open(tstage_client *client)
 void attachment_close(tstage_client *client)
 {
     client->link.progress = NULL;
+    if (client->gpu)
+        gpu_detach(client);
     if (client->presence_fd >= 0 && client->space.root && !client->may_hold_more)
         shm_fetch_add(&client->space.root->slots[shm_client_slot(client->space.client)].pid,
                       SHM_SAID_GOODBYE);
@@ -177,6 +179,8 @@ static int update_mapping(tstage_client *client, uint32_t index)
     uint32_t live = shm_live_region(client->space.root, index);
     if (index == SHM_ROOT_REGION || live == atomic_load(&client->space.mappings[index].number))
         return TSTAGE_OK;
+    if (client->gpu)
+        gpu_forget_region(client, index);
     shm_space_unmap(&client->space, index);
     if (live % SHM_REGIONS != index || live == 0)
         return TSTAGE_OK;
@@ -185,6 +189,9 @@ static int update_mapping(tstage_client *client, uint32_t index)
     exchange_init(&exchange, SHM_ASK_REGION, NULL);
     exchange.request.id = live;
     int status = client_ask(client, &exchange);
+    /* It would keep a GPU's memory from being freed. gpu_import() asks again if it is needed. */
+    if (status == TSTAGE_OK && exchange.fds[1] >= 0)
+        close(exchange.fds[1]);
     if (status == TSTAGE_OK)
         return map_region(client, live, exchange.fds[0], exchange.reply.bytes);
     return status == TSTAGE_NOT_FOUND ? TSTAGE_OK : status;

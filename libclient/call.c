@@ -214,6 +214,10 @@ static int grow(struct call *call, struct shm_want want)
 /* Releases notify only once a sleeper is flagged, and some frees never do, hence the slices. */
 static int await_memory(struct call *call, int64_t now)
 {
+    if (call->client->gpu && gpu_reclaim(call->client)) {
+        call->memory_stage = MEMORY_SWEEP;
+        return TSTAGE_OK;
+    }
     if (!call->may_wait_for_memory || now >= call->deadline)
         return call->refusal;
     struct shm_event *released = &call->op.space->root->released;
@@ -265,6 +269,8 @@ static int resolve(struct call *call, int64_t now)
         return await_lock(call, now);
     if (call->outcome == SHM_WAIT)
         return await_event(call, now);
+    if (call->outcome == SHM_UNIMPORTED)
+        return gpu_import(call->client, call->op.missing);
     return call->outcome == SHM_UNMAPPED ? map_missing(call) : find_memory(call, now);
 }
 

@@ -2,7 +2,7 @@
 #ifndef LIBCLIENT_CLIENT_H
 #define LIBCLIENT_CLIENT_H
 
-#include <device/device.h>
+#include <device/gpu.h>
 #include <shm/message.h>
 #include <shm/tuple.h>
 
@@ -27,14 +27,22 @@ int read_options(void *ours, size_t our_size, const void *theirs);
 int check_name(const char *what, const char *name, size_t limit);
 int read_device(const char *text, struct device *out);
 
+/* Of the device's host memory. A GPU's own has a place from gpu_place(). */
 static inline uint32_t place_of(struct device device)
 {
-    return device.kind == DEVICE_HOST ? SHM_PLACE_HOST : SHM_PLACE_NODE(device.node);
+    return device.kind == DEVICE_HOST || device.kind == DEVICE_GPU ? SHM_PLACE_HOST
+                                                                   : SHM_PLACE_NODE(device.node);
 }
 
 static inline struct device device_at(uint64_t place)
 {
     return device_of_node(place <= SHM_MAX_NODES ? (int)place - 1 : DEVICE_NO_NODE);
+}
+
+static inline struct device device_in(const struct shm_definition *definition)
+{
+    struct device device;
+    return gpu_device_named(definition->device, &device) ? device : device_at(definition->place);
 }
 
 /* ---- link.c: the socket to the broker ---- */
@@ -93,7 +101,8 @@ extern uint32_t process_generation;
 struct tstage_client {
     struct shm_space space;
     struct device device;
-    struct device home; /* the container's */
+    struct device home;                /* the container's */
+    _Atomic(struct gpu_regions *) gpu; /* NULL until it pins or imports a region */
     int64_t spin_ns;
     _Atomic bool closed;
     _Atomic int64_t growth_refused_at;
@@ -189,7 +198,8 @@ static inline void object_leave(tstage_object *object)
 /* ---- colocation.c ---- */
 
 /* `shared` is NULL for an object that is about to be created. */
-int colocation_check_affinity(const struct shm_definition *definition, struct shm_object *shared);
+int colocation_check_affinity(const tstage_client *client, const struct shm_definition *definition,
+                              struct shm_object *shared);
 int colocation_check_thread(const tstage_object *object);
 int colocation_check_tensor(const tstage_object *object, const tstage_tensor *tensor);
 
@@ -288,6 +298,9 @@ struct tstage_tensor {
     _Atomic uint32_t state;
     enum tensor_origin origin;
     bool readonly;
+    bool pinned; /* on request */
+    int gpu;     /* only if it is on one */
+    void *stream;
     struct device device;
     char *data;
     uint64_t nbytes;
@@ -302,6 +315,8 @@ struct tstage_tensor {
 /* Blank handles, each a user of the client. Releasing one that stays blank gives it back. */
 int tensors_obtain(tstage_client *client, tstage_tensor **out, size_t count);
 void tensor_bind(tstage_tensor *tensor, struct shm_block *block, enum tensor_origin origin);
+/* The end of a release, which lets the buffer be reused. */
+void tensor_give_up(tstage_tensor *tensor);
 /* Checks that a tensor is there to be read. */
 int tensor_check_live(const tstage_tensor *tensor);
 /* The same, as a view: a put on another thread then cannot get the buffer reused during a copy. */
@@ -316,6 +331,39 @@ int block_alloc(struct call *call, const struct tstage_spec *spec, uint64_t nbyt
 /* Stores the source's elements row-major at `target`, in a buffer of `target_bytes` in all. */
 void copy_elements(const tstage_client *client, char *target, uint64_t target_bytes,
                    const tstage_tensor *source);
+
+/* ---- gpu_regions.c, gpu_release.c, gpu_tensor.c ---- */
+
+/* Whether a GPU may be writing it. */
+static inline bool tensor_meets_gpu(const tstage_tensor *tensor)
+{
+    return tensor->device.gpu || tensor->pinned;
+}
+
+int gpu_place(tstage_client *client, struct device device, uint32_t *place);
+/* Maps the allocation behind a GPU's region, which must precede a bind of a tensor in it. */
+int gpu_import(tstage_client *client, uint32_t number);
+int gpu_import_block(tstage_client *client, const struct shm_block *block);
+void gpu_bind(tstage_tensor *tensor);
+/* Names a tensor from an object near a GPU after that object, and pins it. */
+void gpu_receive(tstage_tensor *tensor, struct device near);
+/* Waits for the work that may be writing the tensor, and takes that time off the timeout. */
+int gpu_await(const tstage_tensor *tensor, int64_t *timeout_ns);
+/* Waits for both tensors, or for only the source if the target is `fresh`, and copies. */
+int gpu_write(const tstage_tensor *target, uint64_t offset, const tstage_tensor *source,
+              bool fresh);
+/* Copies a source that has been awaited. With none, zeroes a block on a GPU. */
+int gpu_fill_block(tstage_client *client, struct shm_block *block, const tstage_tensor *source);
+
+/* The rest is only for a client whose `gpu` is set. */
+
+/* True if tensor_give_up() will be called later, once the GPU is done with the buffer. */
+bool gpu_defer_release(tstage_tensor *tensor);
+/* Hastens what this process is about to give back. True if any came back. */
+bool gpu_reclaim(tstage_client *client);
+/* Each precedes the unmapping of regions. */
+void gpu_forget_region(tstage_client *client, uint32_t index);
+void gpu_detach(tstage_client *client);
 
 /* ---- tables.c ---- */
 

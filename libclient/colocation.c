@@ -14,13 +14,16 @@ static int breach(const struct shm_definition *definition, struct shm_object *sh
                 shm_kind_name(definition->kind), definition->name, definition->device, what);
 }
 
-int colocation_check_affinity(const struct shm_definition *definition, struct shm_object *shared)
+int colocation_check_affinity(const tstage_client *client, const struct shm_definition *definition,
+                              struct shm_object *shared)
 {
     struct device_problem problem;
+    struct device device = device_in(definition);
     /* One that warns counts the uses that do come from elsewhere, not those that might. But the
      * opening of a variable is the only use of it that can be seen. */
     if ((definition->flags & TSTAGE_COLOCATION_WARN && definition->kind != TSTAGE_VARIABLE) ||
-        device_accepts_affinity(device_at(definition->place), &problem))
+        (device_accepts_client(device, client->device, &problem) &&
+         device_accepts_affinity(device, &problem)))
         return TSTAGE_OK;
     return breach(definition, shared, problem.text);
 }
@@ -28,14 +31,16 @@ int colocation_check_affinity(const struct shm_definition *definition, struct sh
 int colocation_check_thread(const tstage_object *object)
 {
     struct device_problem problem;
-    if (device_accepts_thread(object->device, &problem))
+    if (device_accepts_client(object->device, object->client->device, &problem) &&
+        device_accepts_thread(object->device, &problem))
         return TSTAGE_OK;
     return breach(&object->handle.definition, object->handle.shared, problem.text);
 }
 
 int colocation_check_tensor(const tstage_object *object, const tstage_tensor *tensor)
 {
-    if (tensor->origin == TENSOR_WRAPPED || device_accepts_memory(object->device, tensor->device))
+    bool is_host_array = tensor->origin == TENSOR_WRAPPED && tensor->device.kind == DEVICE_HOST;
+    if (is_host_array || device_accepts_memory(object->device, tensor->device))
         return TSTAGE_OK;
     struct device_problem problem;
     device_refuse(&problem, "this tensor is on %s; copy it with to(\"%s\")",

@@ -71,7 +71,7 @@ void tstage_object_close(tstage_object *object)
 static void describe(tstage_object *object)
 {
     const struct shm_definition *definition = &object->handle.definition;
-    object->device = device_at(definition->place);
+    object->device = device_in(definition);
     object->definition = TSTAGE_OBJECT_OPTS(.components = definition->components,
                                             .component_count = definition->component_count,
                                             .flags = definition->flags & SHM_PUBLIC_FLAGS,
@@ -136,9 +136,11 @@ static int build_value(struct call *call, const struct shm_definition *definitio
     uint64_t nbytes = 0;
     int status = tensor_check_spec(&definition->components[0], &nbytes);
     if (status == TSTAGE_OK)
-        status = block_alloc(call, &definition->components[0], nbytes, device_at(definition->place),
-                             value);
-    if (status == TSTAGE_OK)
+        status =
+            block_alloc(call, &definition->components[0], nbytes, device_in(definition), value);
+    if (status == TSTAGE_OK && shm_place_is_gpu(shm_load(&(*value)->place)))
+        status = gpu_fill_block(call->client, *value, NULL);
+    else if (status == TSTAGE_OK)
         memset(shm_block_payload(*value), 0, nbytes);
     return status;
 }
@@ -251,14 +253,15 @@ static int open_or_create(tstage_object *object, struct shm_definition *wanted,
     bool created = false;
     int status = open_existing(object, wanted->name, options->id);
     if (status == TSTAGE_NOT_FOUND && may_create) {
-        status = colocation_check_affinity(wanted, NULL);
+        status = colocation_check_affinity(object->client, wanted, NULL);
         if (status == TSTAGE_OK)
             status = create(object, wanted, &created);
     }
     if (status == TSTAGE_OK && !created)
         status = check_found(object, wanted, options);
     if (status == TSTAGE_OK && !created)
-        status = colocation_check_affinity(&object->handle.definition, object->handle.shared);
+        status = colocation_check_affinity(object->client, &object->handle.definition,
+                                           object->handle.shared);
     return status;
 }
 

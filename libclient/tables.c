@@ -91,20 +91,25 @@ static int add_copy(struct call *call, struct outgoing *outgoing, uint64_t index
     int status = block_alloc(call, &value->spec, value->nbytes, call->object->device, part);
     if (status != TSTAGE_OK)
         return status;
-    copy_elements(call->client, shm_block_payload(*part), value->nbytes, value);
     outgoing->moved[index] = NULL;
     outgoing->tuple.present |= UINT64_C(1) << index;
+    if (value->device.kind == DEVICE_GPU || call->object->device.kind == DEVICE_GPU)
+        return gpu_fill_block(call->client, *part, value);
+    copy_elements(call->client, shm_block_payload(*part), value->nbytes, value);
     return TSTAGE_OK;
 }
 
 static int add_component(struct call *call, struct outgoing *outgoing, uint64_t index,
                          tstage_tensor *value)
 {
+    int status = tensor_meets_gpu(value) ? gpu_await(value, &call->timeout_ns) : TSTAGE_OK;
+    if (status != TSTAGE_OK)
+        return status;
     if (is_moving_already(outgoing, value))
         return add_copy(call, outgoing, index, value);
     if (value->origin != TENSOR_OWNED || value->readonly || value->client != call->client ||
         value->generation != process_generation) {
-        int status = tensor_borrow(value);
+        status = tensor_borrow(value);
         if (status != TSTAGE_OK)
             return status;
         status = add_copy(call, outgoing, index, value);
@@ -224,6 +229,8 @@ int table_read(struct call *call, const int32_t *indices, const struct tstage_sp
             tensor_bind(tensor, read.tuple.parts[i], read.cells[i] ? TENSOR_HELD : TENSOR_OWNED);
             tensor->cell = read.cells[i];
             tensor->readonly = read.shared >> i & 1;
+            if (call->object->device.kind == DEVICE_NEAR_GPU)
+                gpu_receive(tensor, call->object->device);
             out[next] = tensor;
         } else {
             tstage_tensor_release(tensor);

@@ -25,6 +25,8 @@ int tensors_obtain(tstage_client *client, tstage_tensor **out, size_t count)
         atomic_init(&tensor->state, TENSOR_LIVE);
         tensor->origin = TENSOR_WRAPPED;
         tensor->cell = NULL;
+        tensor->pinned = false;
+        tensor->stream = NULL;
         out[obtained] = tensor;
     }
     client->users += obtained;
@@ -45,6 +47,8 @@ void tensor_bind(tstage_tensor *tensor, struct shm_block *block, enum tensor_ori
     tensor->nbytes = shm_load(&block->nbytes);
     tensor->device = device_at(shm_load(&block->place));
     shm_tensor_spec(block, &tensor->spec);
+    if (shm_place_is_gpu(shm_load(&block->place)))
+        gpu_bind(tensor);
 }
 
 static void let_go(tstage_tensor *tensor)
@@ -64,6 +68,16 @@ static void let_go(tstage_tensor *tensor)
         shm_event_notify(released);
 }
 
+void tensor_give_up(tstage_tensor *tensor)
+{
+    let_go(tensor);
+    tstage_client *client = tensor->client;
+    pthread_mutex_lock(&client->guard);
+    tensor->next_spare = client->spare_tensors;
+    client->spare_tensors = tensor;
+    client_leave_and_unlock(client);
+}
+
 void tstage_tensor_release(tstage_tensor *tensor)
 {
     if (!tensor || tensor->generation != process_generation)
@@ -72,12 +86,8 @@ void tstage_tensor_release(tstage_tensor *tensor)
     if (atomic_load_explicit(&tensor->references, memory_order_acquire) != 1 &&
         atomic_fetch_sub(&tensor->references, 1) != 1)
         return;
-    let_go(tensor);
-    tstage_client *client = tensor->client;
-    pthread_mutex_lock(&client->guard);
-    tensor->next_spare = client->spare_tensors;
-    client->spare_tensors = tensor;
-    client_leave_and_unlock(client);
+    if (!tensor->client->gpu || !gpu_defer_release(tensor))
+        tensor_give_up(tensor);
 }
 
 tstage_tensor *tstage_tensor_retain(tstage_tensor *tensor)
@@ -132,7 +142,17 @@ int block_alloc(struct call *call, const struct tstage_spec *spec, uint64_t nbyt
         return fail(TSTAGE_RESOURCE_EXHAUSTED,
                     "a tensor %s would have %" PRIu64 " bytes, and the most is %s",
                     shm_spec_text(spec).text, nbytes, shm_bytes_text(SHM_MAX_TENSOR_BYTES).text);
-    int status = CALL_RUN(call, shm_tensor_alloc(&call->op, spec, nbytes, place_of(device), out));
+    uint32_t place = place_of(device);
+    int status = device.kind == DEVICE_GPU ? gpu_place(call->client, device, &place) : TSTAGE_OK;
+    if (status == TSTAGE_OK)
+        status = CALL_RUN(call, shm_tensor_alloc(&call->op, spec, nbytes, place, out));
+    if (status == TSTAGE_OK && device.kind == DEVICE_GPU) {
+        status = gpu_import_block(call->client, *out);
+        if (status != TSTAGE_OK) {
+            shm_block_release(*out);
+            *out = NULL;
+        }
+    }
     if (status == TSTAGE_RESOURCE_EXHAUSTED || status == TSTAGE_UNAVAILABLE)
         set_error("no memory on %s for %s (%" PRIu64 " bytes): %s", device_name(device),
                   shm_spec_text(spec).text, nbytes, tstage_last_error());
@@ -167,6 +187,8 @@ int tstage_tensor_alloc(tstage_client *client, const struct tstage_spec *spec,
         return status;
     }
     tensor_bind(tensor, block, TENSOR_OWNED);
+    if (device.kind == DEVICE_NEAR_GPU)
+        tensor->device = device;
     *out = tensor;
     return TSTAGE_OK;
 }
@@ -196,16 +218,31 @@ int tstage_tensor_wrap(tstage_client *client, const struct tstage_spec *spec, co
     return TSTAGE_OK;
 }
 
+static int write_elements(const tstage_tensor *target, uint64_t offset, const tstage_tensor *source,
+                          bool fresh)
+{
+    if (target->device.kind == DEVICE_GPU || tensor_meets_gpu(source) ||
+        (!fresh && tensor_meets_gpu(target)))
+        return gpu_write(target, offset, source, fresh);
+    copy_elements(target->client, target->data + offset, target->nbytes, source);
+    return TSTAGE_OK;
+}
+
 int tstage_tensor_copy(tstage_client *client, const tstage_tensor *source,
                        const struct tstage_tensor_opts *opts, tstage_tensor **out)
 {
     int status = tensor_borrow(source);
     if (status != TSTAGE_OK)
         return status;
-    status = tstage_tensor_alloc(client, &source->spec, opts, out);
+    tstage_tensor *copy = NULL;
+    status = tstage_tensor_alloc(client, &source->spec, opts, &copy);
     if (status == TSTAGE_OK)
-        copy_elements(client, (*out)->data, source->nbytes, source);
+        status = write_elements(copy, 0, source, true);
     tensor_give_back(source);
+    if (status == TSTAGE_OK)
+        *out = copy;
+    else
+        tstage_tensor_release(copy);
     return status;
 }
 
@@ -218,8 +255,7 @@ static int write_borrowed(tstage_tensor *target, uint64_t offset, const tstage_t
         return fail(TSTAGE_INVALID_ARGUMENT,
                     "%" PRIu64 " bytes at offset %" PRIu64 " do not fit a tensor of %" PRIu64,
                     source->nbytes, offset, target->nbytes);
-    copy_elements(target->client, target->data + offset, target->nbytes, source);
-    return TSTAGE_OK;
+    return write_elements(target, offset, source, false);
 }
 
 int tstage_tensor_write(tstage_tensor *target, uint64_t offset, const tstage_tensor *source)

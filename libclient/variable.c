@@ -12,6 +12,8 @@ static int value_of(tstage_object *variable, tstage_tensor **out)
     shm_ref ref = shm_load(&variable->handle.shared->value);
     status = CALL_RUN(&call, (block = shm_tensor_at(&call.op, ref)) ? SHM_OK : call.op.fault);
     if (status == TSTAGE_OK)
+        status = gpu_import_block(variable->client, block);
+    if (status == TSTAGE_OK)
         status = tensors_obtain(variable->client, out, 1);
     if (status != TSTAGE_OK) {
         object_leave(variable);
@@ -19,6 +21,8 @@ static int value_of(tstage_object *variable, tstage_tensor **out)
     }
     tensor_bind(*out, block, TENSOR_VARIABLE);
     (*out)->variable = variable;
+    if (variable->device.kind == DEVICE_NEAR_GPU)
+        gpu_receive(*out, variable->device);
     return TSTAGE_OK;
 }
 

@@ -8,7 +8,7 @@ const char *shm_request_problem(const struct shm_request *request, size_t length
 {
     if (length != sizeof(*request))
         return "it has the wrong length";
-    if (request->type < SHM_ASK_STATUS || request->type > SHM_TELL_GOODBYE)
+    if (request->type < SHM_ASK_STATUS || request->type > SHM_TELL_USING_GPU)
         return "its type is unknown";
     if (!memchr(request->name, 0, sizeof(request->name)))
         return "its name does not end";

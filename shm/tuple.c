@@ -137,6 +137,13 @@ enum shm_status shm_read_prepare(struct shm_op *op, const struct shm_handle *obj
         if (!shm_specs_agree(&read->refused, &read->accepts[i]))
             return shm_refuse(op, SHM_MISMATCH, i);
     }
+    SHM_EACH_COMPONENT (i, read->wanted) {
+        if (!shm_place_is_gpu(shm_load(&read->tuple.parts[i]->place)))
+            continue;
+        op->missing = shm_ref_region(shm_block_ref(read->tuple.parts[i]));
+        if (!atomic_load(&op->space->mappings[op->missing % SHM_REGIONS].gpu_base))
+            return SHM_UNIMPORTED;
+    }
     return SHM_OK;
 }
 

@@ -1,6 +1,7 @@
 subdir('bench')
 subdir('broker')
 subdir('crash')
+subdir('gpu')
 subdir('integration')
 subdir('memory')
 subdir('numa')

@@ -206,7 +206,7 @@ TSTAGE_API const char *tstage_tensor_device(const tstage_tensor *tensor);
  * the buffer from being reused until it is done. */
 
 /* Names the CUstream on which this process uses the tensor, so that only that stream's work is
- * waited for. Otherwise it is all the work in the context. */
+ * waited for. Otherwise, or after NULL, it is all the work in the context. */
 TSTAGE_API int tstage_tensor_set_stream(tstage_tensor *tensor, void *stream);
 
 /* The GPU whose memory holds the data, as this process numbers it; -1 for host memory. */

@@ -155,14 +155,14 @@ def test_a_strided_dlpack_array_is_copied_in_and_let_go(client, producer):
 
 
 def test_an_array_on_another_device_is_refused(client):
-    class OnGpu:
+    class OnRocm:
         def __dlpack__(self, **options):
             capsule = numpy.zeros(1).__dlpack__(**options)
-            contents(capsule).device_type = 2
+            contents(capsule).device_type = 10
             return capsule
 
     with pytest.raises(tstage.InvalidArgument, match="not in host memory"):
-        client.queue("q", ["float64"]).put([OnGpu()])
+        client.queue("q", ["float64"]).put([OnRocm()])
 
 
 @pytest.mark.parametrize("name", [*NUMPY_DTYPES, *OTHER_DTYPES])

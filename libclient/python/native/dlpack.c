@@ -63,9 +63,24 @@ static int replace_by_copy(struct exported *exported, void **data)
     return 0;
 }
 
+/* Private memory on a GPU would need an allocator of its own, so this copy is a shared tensor. */
+static int replace_by_gpu_copy(struct exported *exported, struct client *client, bool to_host,
+                               void **data)
+{
+    tstage_tensor *original = exported->retained;
+    const char *device = to_host ? "host" : tstage_tensor_device(original);
+    if (CALL(tstage_tensor_copy(client->handle, original, &TSTAGE_TENSOR_OPTS(.device = device),
+                                &exported->retained)) < 0)
+        return -1;
+    CALL_VOID(tstage_tensor_release(original));
+    *data = tstage_tensor_data(exported->retained);
+    return 0;
+}
+
 static struct dlpack_tensor describe_export(struct exported *exported,
                                             const struct tstage_spec *spec, void *data)
 {
+    int gpu = exported->retained ? tstage_tensor_gpu(exported->retained) : -1;
     uint64_t stride = 1;
     for (int32_t i = spec->rank - 1; i >= 0; i--) {
         exported->shape[i] = spec->shape[i];
@@ -74,7 +89,8 @@ static struct dlpack_tensor describe_export(struct exported *exported,
     }
     return (struct dlpack_tensor){
         .data = data,
-        .device_type = DLPACK_CPU,
+        .device_type = gpu < 0 ? DLPACK_CPU : DLPACK_CUDA,
+        .device_id = gpu < 0 ? 0 : gpu,
         .rank = spec->rank,
         .type_code = dtype_codes[spec->dtype].dlpack,
         .bits = (uint8_t)(tstage_dtype_size(spec->dtype) * 8),
@@ -99,20 +115,30 @@ PyObject *dlpack_export(struct tensor *self, PyObject *const *args, Py_ssize_t n
     static const struct signature signature = {
         "__dlpack__", 0, {"stream", "max_version", "dl_device", "copy"}};
     PyObject *given[MAX_PARAMETERS];
-    int major = 0, minor = 0, device_type = DLPACK_CPU, device_id = 0;
+    int gpu = tensor_gpu(self);
+    int major = 0, minor = 0, device_type = gpu < 0 ? DLPACK_CPU : DLPACK_CUDA, device_id = gpu;
     if (parse_arguments(&signature, args, nargs, kwnames, given) < 0 ||
         parse_pair(given[1], "max_version", &major, &minor) < 0 ||
         parse_pair(given[2], "dl_device", &device_type, &device_id) < 0)
         return NULL;
-    if (!is_none(given[0]) || device_type != DLPACK_CPU)
+    if (gpu < 0 && self->handle && (!is_none(given[0]) || device_type != DLPACK_CPU))
         return PyErr_Format(PyExc_BufferError,
                             "%R is in host memory: it takes no stream and no other device", self);
+    /* What tstage wrote is complete, so the consumer's stream has nothing to wait for. Nor is it
+     * the only stream that a release has to wait for. */
+    int64_t stream;
+    if (!is_none(given[0]) && parse_integer(given[0], "stream", -1, INT64_MAX, &stream) < 0)
+        return NULL;
+    bool to_host = gpu >= 0 && device_type == DLPACK_CPU;
 
     /* Torch ignores the read-only flag, so only a consumer that insists gets the shared memory. */
     bool readonly = self->handle && tstage_tensor_readonly(self->handle);
-    int copy = is_none(given[3]) ? readonly : PyObject_IsTrue(given[3]);
+    int copy = is_none(given[3]) ? readonly || to_host : PyObject_IsTrue(given[3]);
     if (copy < 0)
         return NULL;
+    if (gpu >= 0 && (to_host ? !copy : device_type != DLPACK_CUDA || device_id != gpu))
+        return PyErr_Format(PyExc_BufferError,
+                            "%R is on GPU %d; x.to(device) copies it to another device", self, gpu);
 
     struct exported *exported = calloc(1, sizeof(*exported));
     if (!exported)
@@ -120,7 +146,9 @@ PyObject *dlpack_export(struct tensor *self, PyObject *const *args, Py_ssize_t n
     void *data;
     PyObject *capsule = NULL;
     exported->retained = tensor_retain_view(self, &data);
-    if (!exported->retained || (copy && replace_by_copy(exported, &data) < 0))
+    if (!exported->retained ||
+        (copy && (gpu < 0 ? replace_by_copy(exported, &data)
+                          : replace_by_gpu_copy(exported, self->client, to_host, &data)) < 0))
         goto out;
 
     struct dlpack_tensor tensor = describe_export(exported, &self->spec, data);
@@ -149,16 +177,32 @@ int dlpack_init(void)
     return method_name && no_arguments && version_option ? 0 : -1;
 }
 
-static PyObject *request_capsule(PyObject *value)
+/* The producer makes our stream wait for its own, but only a producer on a GPU takes one. */
+static PyObject *stream_option(PyObject *value, void *stream)
+{
+    int type = DLPACK_CPU, id;
+    PyObject *device = PyObject_CallMethod(value, "__dlpack_device__", NULL);
+    int result = device ? parse_pair(device, "__dlpack_device__()", &type, &id) : -1;
+    Py_XDECREF(device);
+    if (result < 0)
+        return NULL;
+    return type == DLPACK_CUDA ? Py_BuildValue("{sN}", "stream", PyLong_FromVoidPtr(stream))
+                               : PyDict_New();
+}
+
+/* `basic` are the options that every version knows, or NULL. */
+static PyObject *request_capsule(PyObject *value, PyObject *basic)
 {
     PyObject *method = PyObject_GetAttr(value, method_name);
     if (!method)
         return NULL;
-    PyObject *capsule = PyObject_Call(method, no_arguments, version_option);
+    PyObject *options = basic ? PyNumber_Or(basic, version_option) : Py_NewRef(version_option);
+    PyObject *capsule = options ? PyObject_Call(method, no_arguments, options) : NULL;
+    Py_XDECREF(options);
     /* This is how the protocol tells a producer from before version 1. */
     if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError)) {
         PyErr_Clear();
-        capsule = PyObject_CallNoArgs(method);
+        capsule = PyObject_Call(method, no_arguments, basic);
     }
     Py_DECREF(method);
     return capsule;
@@ -179,8 +223,11 @@ static int describe_import(PyObject *capsule, struct foreign_array *array)
         return INVALID("__dlpack__() returned %.80R, not an unused DLPack capsule", capsule);
     }
 
-    if (tensor->device_type != DLPACK_CPU && tensor->device_type != DLPACK_CUDA_HOST)
-        return INVALID("the array is not in host memory (DLPack device type %d); copy it there",
+    if (tensor->device_type == DLPACK_CUDA && tensor->device_id >= 0)
+        array->gpu = tensor->device_id;
+    else if (tensor->device_type != DLPACK_CPU && tensor->device_type != DLPACK_CUDA_HOST)
+        return INVALID("the array is not in host memory or a CUDA GPU's (DLPack device type %d); "
+                       "copy it there",
                        tensor->device_type);
     if (tensor->rank < 0 || tensor->rank > TSTAGE_MAX_RANK)
         return INVALID("an array has at most %d dimensions, not %d", TSTAGE_MAX_RANK, tensor->rank);
@@ -201,9 +248,11 @@ static int describe_import(PyObject *capsule, struct foreign_array *array)
 }
 
 /* The capsule is only read and not renamed, so dropping it runs the producer's deleter. */
-PyObject *dlpack_import(PyObject *value, struct foreign_array *array)
+PyObject *dlpack_import(PyObject *value, void *stream, struct foreign_array *array)
 {
-    PyObject *capsule = request_capsule(value);
+    PyObject *basic = stream ? stream_option(value, stream) : NULL;
+    PyObject *capsule = basic || !stream ? request_capsule(value, basic) : NULL;
+    Py_XDECREF(basic);
     if (capsule && describe_import(capsule, array) < 0)
         Py_CLEAR(capsule);
     return capsule;

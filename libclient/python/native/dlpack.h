@@ -10,6 +10,7 @@
 
 enum dlpack_device_type {
     DLPACK_CPU = 1,
+    DLPACK_CUDA = 2,
     DLPACK_CUDA_HOST = 3,
 };
 

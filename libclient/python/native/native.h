@@ -153,6 +153,7 @@ int parse_tensor_opts(PyObject *device, PyObject *timeout, struct tstage_tensor_
 struct foreign_array {
     struct tstage_spec spec;
     const void *data;
+    int gpu; /* -1: in host memory */
     bool strided;
     int64_t strides[TSTAGE_MAX_RANK];
 };
@@ -161,7 +162,16 @@ int dlpack_init(void);
 PyObject *dlpack_export(struct tensor *self, PyObject *const *args, Py_ssize_t nargs,
                         PyObject *kwnames);
 /* Returns the capsule that keeps *array valid. */
-PyObject *dlpack_import(PyObject *value, struct foreign_array *array);
+PyObject *dlpack_import(PyObject *value, void *stream, struct foreign_array *array);
+
+/* ---- gpu.c ---- */
+
+/* A CUstream from a handle or a torch.cuda.Stream; NULL for None. */
+int parse_stream(PyObject *stream, void **out);
+/* -1 for host memory, and once it is spent. */
+int tensor_gpu(const struct tensor *self);
+PyObject *tensor_dlpack_device(struct tensor *self, PyObject *ignored);
+PyObject *tensor_pin(struct tensor *self, PyObject *gpu);
 
 /* ---- source.c, scalar.c ---- */
 
@@ -171,14 +181,15 @@ PyObject *dlpack_import(PyObject *value, struct foreign_array *array);
 struct source {
     tstage_tensor *handle;
     struct tensor *tensor; /* entered, if the value is one; else `handle` is ours to release */
+    void *stream;
     PyObject *capsule;
     Py_buffer buffer; /* in use if its obj is set */
     _Alignas(MAX_SCALAR_SIZE) unsigned char scalar[MAX_SCALAR_SIZE];
 };
 
-/* A Python number becomes a scalar of `number_dtype`. */
-int source_open(struct source *source, struct client *client, PyObject *value,
-                int32_t number_dtype);
+/* A Python number becomes a scalar of `number_dtype`. `stream` writes the value, or is NULL. */
+int source_open(struct source *source, struct client *client, PyObject *value, int32_t number_dtype,
+                void *stream);
 void source_close(struct source *source);
 /* Fails unless `dtype` holds the bool, int, float or complex exactly. */
 int scalar_encode(PyObject *number, int32_t dtype, unsigned char out[MAX_SCALAR_SIZE]);

@@ -82,7 +82,7 @@ static int describe_value(struct source *source, PyObject *value, int32_t number
         return scalar_encode(value, number_dtype, source->scalar);
     }
 
-    source->capsule = dlpack_import(value, array);
+    source->capsule = dlpack_import(value, source->stream, array);
     if (source->capsule)
         return 0;
     if (!PyErr_ExceptionMatches(PyExc_AttributeError))
@@ -93,13 +93,28 @@ static int describe_value(struct source *source, PyObject *value, int32_t number
                    Py_TYPE(value));
 }
 
-int source_open(struct source *source, struct client *client, PyObject *value, int32_t number_dtype)
+static int wrap(struct client *client, const struct foreign_array *array, struct source *source)
 {
+    const int64_t *strides = array->strided ? array->strides : NULL;
+    if (array->gpu < 0)
+        return tstage_tensor_wrap(client->handle, &array->spec, array->data, strides,
+                                  &source->handle);
+    int status = tstage_tensor_wrap_gpu(client->handle, &array->spec, array->data, strides,
+                                        array->gpu, &source->handle);
+    return status == TSTAGE_OK ? tstage_tensor_set_stream(source->handle, source->stream) : status;
+}
+
+int source_open(struct source *source, struct client *client, PyObject *value, int32_t number_dtype,
+                void *stream)
+{
+    source->stream = stream;
     if (Py_IS_TYPE(value, tensor_type)) {
         if (tensor_enter((struct tensor *)value) < 0)
             return -1;
         source->tensor = (struct tensor *)Py_NewRef(value);
         source->handle = source->tensor->handle;
+        if (stream)
+            tstage_tensor_set_stream(source->handle, stream);
         return 0;
     }
 
@@ -108,9 +123,9 @@ int source_open(struct source *source, struct client *client, PyObject *value, i
     source->capsule = NULL;
     source->buffer.obj = NULL;
     struct foreign_array array;
+    array.gpu = -1;
     if (describe_value(source, value, number_dtype, &array) < 0 ||
-        CALL(tstage_tensor_wrap(client->handle, &array.spec, array.data,
-                                array.strided ? array.strides : NULL, &source->handle)) < 0) {
+        CALL(wrap(client, &array, source)) < 0) {
         source_close(source);
         return -1;
     }
@@ -120,6 +135,9 @@ int source_open(struct source *source, struct client *client, PyObject *value, i
 void source_close(struct source *source)
 {
     if (source->tensor) {
+        /* The stream was named for this call. Views may go on to use any. */
+        if (source->stream)
+            tstage_tensor_set_stream(source->handle, NULL);
         tensor_leave(source->tensor);
         Py_DECREF((PyObject *)source->tensor);
         return;

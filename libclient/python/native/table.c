@@ -52,10 +52,12 @@ static void close_sources(struct staged *staged, size_t count)
 }
 
 static int stage_values(struct resource *self, PyObject *values, PyObject *indices,
-                        struct staged *staged)
+                        PyObject *named_stream, struct staged *staged)
 {
     struct selection *selection = &staged->selection;
-    if (parse_indices(self, indices, selection) < 0)
+    void *stream = NULL;
+    if (parse_indices(self, indices, selection) < 0 ||
+        (named_stream && parse_stream(named_stream, &stream) < 0))
         return -1;
 
     /* No other sequence will do: the rows of a bare array would pass for components. */
@@ -74,7 +76,8 @@ static int stage_values(struct resource *self, PyObject *values, PyObject *indic
         PyObject *value =
             Py_XNewRef((is_list ? PyList_GetItem : PyTuple_GetItem)(values, (Py_ssize_t)i));
         int32_t dtype = self->dtypes[selection->indices ? (size_t)selection->indices[i] : i];
-        int result = value ? source_open(&staged->sources[i], self->client, value, dtype) : -1;
+        int result =
+            value ? source_open(&staged->sources[i], self->client, value, dtype, stream) : -1;
         Py_XDECREF(value);
         if (result < 0) {
             close_sources(staged, i);
@@ -119,13 +122,13 @@ static PyObject *run_command(struct resource *self, PyObject *const *args, Py_ss
 static PyObject *put_to_stream(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
                                PyObject *kwnames, stream_writer *writer)
 {
-    static const struct signature signature = {"put", 1, {"values", "timeout"}};
+    static const struct signature signature = {"put", 1, {"values", "timeout", "stream"}};
     PyObject *given[MAX_PARAMETERS];
     int64_t timeout_ns;
     struct staged staged;
     if (parse_arguments(&signature, args, nargs, kwnames, given) < 0 ||
         parse_seconds(given[1], "timeout", &timeout_ns) < 0 ||
-        stage_values(self, given[0], NULL, &staged) < 0)
+        stage_values(self, given[0], NULL, given[2], &staged) < 0)
         return NULL;
     size_t count = staged.selection.count;
     int result = CALL_ON(self, writer(self->handle, staged.handles, count, timeout_ns));
@@ -160,7 +163,8 @@ static PyObject *table_finish(struct resource *self, PyObject *const *args, Py_s
                 "End the stream: puts fail, and readers drain it and then get EndOfSequence.")
 #define PUT_DOC                                                                                    \
     "\n\nA writable Tensor from this client's empty() or get() is moved, and is then spent.\n"     \
-    "Any other value is copied. A put that fails changes nothing."
+    "Any other value is copied. A put that fails changes nothing.\n"                               \
+    "A put of GPU memory waits for the work on `stream`, or for all work on that GPU."
 
 /* ---- Maps ---- */
 
@@ -172,13 +176,14 @@ static PyObject *map_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED
 static PyObject *map_put(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
                          PyObject *kwnames)
 {
-    static const struct signature signature = {"put", 2, {"key", "values", "indices", "timeout"}};
+    static const struct signature signature = {
+        "put", 2, {"key", "values", "indices", "timeout", "stream"}};
     PyObject *given[MAX_PARAMETERS];
     int64_t key, timeout_ns;
     struct staged staged;
     if (parse_arguments(&signature, args, nargs, kwnames, given) < 0 ||
         parse_key(given[0], &key) < 0 || parse_seconds(given[3], "timeout", &timeout_ns) < 0 ||
-        stage_values(self, given[1], given[2], &staged) < 0)
+        stage_values(self, given[1], given[2], given[4], &staged) < 0)
         return NULL;
     int result = CALL_ON(self, tstage_map_put(self->handle, key, staged.selection.indices,
                                               staged.handles, staged.selection.count, timeout_ns));
@@ -244,7 +249,7 @@ static PyObject *map_incomplete_size(struct resource *self, PyObject *const *arg
 
 static PyMethodDef map_methods[] = {
     FAST_METHOD("put", map_put,
-                "put($self, key, values, *, indices=None, timeout=None)\n--\n\n"
+                "put($self, key, values, *, indices=None, timeout=None, stream=None)\n--\n\n"
                 "Stage a tuple, or its components at `indices`, waiting for room." PUT_DOC),
     FAST_METHOD("get", map_get,
                 "get($self, key, *, indices=None, timeout=None)\n--\n\n"
@@ -312,7 +317,7 @@ static PyObject *queue_peek(struct resource *self, PyObject *const *args, Py_ssi
 
 static PyMethodDef queue_methods[] = {
     FAST_METHOD("put", queue_put,
-                "put($self, values, *, timeout=None)\n--\n\n"
+                "put($self, values, *, timeout=None, stream=None)\n--\n\n"
                 "Append a tuple, waiting for room." PUT_DOC),
     FAST_METHOD("get", queue_get,
                 "get($self, *, timeout=None)\n--\n\n"
@@ -361,7 +366,7 @@ static PyObject *feed_wait_for_readers(struct resource *self, PyObject *const *a
 
 static PyMethodDef feed_methods[] = {
     FAST_METHOD("put", feed_put,
-                "put($self, values, *, timeout=None)\n--\n\n"
+                "put($self, values, *, timeout=None, stream=None)\n--\n\n"
                 "Store a tuple once for every iterator on the feed." PUT_DOC),
     FAST_METHOD("wait_for_readers", feed_wait_for_readers,
                 "wait_for_readers($self, n, *, timeout=None)\n--\n\n"

@@ -3,8 +3,6 @@
 
 #include <structmember.h>
 
-#include "dlpack.h"
-
 PyTypeObject *tensor_type;
 
 static void release(tstage_tensor *handle)
@@ -128,7 +126,9 @@ static int describe_buffer(struct tensor *self, Py_buffer *view, int flags)
     }
 
     const char *refusal = NULL;
-    if (flags & PyBUF_FORMAT && !view->format)
+    if (tensor_gpu(self) >= 0)
+        refusal = "is in a GPU's memory; use torch.from_dlpack(x), or x.to('host') for a copy";
+    else if (flags & PyBUF_FORMAT && !view->format)
         refusal = "has a dtype that NumPy and the buffer protocol lack; use torch.from_dlpack(x), "
                   "or numpy.ndarray(x.shape, dtype, buffer=x) with a dtype of the same size";
     else if (flags & PyBUF_WRITABLE && view->readonly)
@@ -189,11 +189,6 @@ static PyObject *tensor_array(PyObject *self, PyObject *args, PyObject *kwargs)
     return array;
 }
 
-static PyObject *tensor_dlpack_device(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(ignored))
-{
-    return Py_BuildValue("ii", DLPACK_CPU, 0);
-}
-
 int parse_tensor_opts(PyObject *device, PyObject *timeout, struct tstage_tensor_opts *opts)
 {
     *opts = TSTAGE_TENSOR_OPTS(.timeout_ns = 0);
@@ -226,7 +221,7 @@ static PyObject *tensor_write(struct tensor *self, PyObject *const *args, Py_ssi
     struct source source;
     if (parse_arguments(&signature, args, nargs, kwnames, given) < 0 ||
         parse_integer(given[0], "offset", 0, INT64_MAX, &offset) < 0 ||
-        source_open(&source, self->client, given[1], self->spec.dtype) < 0)
+        source_open(&source, self->client, given[1], self->spec.dtype, NULL) < 0)
         return NULL;
     int result = tensor_enter(self);
     if (result == 0) {
@@ -315,7 +310,9 @@ static PyMethodDef tensor_methods[] = {
     FAST_METHOD("__dlpack__", dlpack_export,
                 "__dlpack__($self, *, stream=None, max_version=None, dl_device=None, copy=None)"
                 "\n--\n\nExport a view; of a read-only tensor a copy, unless `copy` is False."),
-    {"__dlpack_device__", tensor_dlpack_device, METH_NOARGS, NULL},
+    {"__dlpack_device__", (PyCFunction)tensor_dlpack_device, METH_NOARGS, NULL},
+    {"_pin", (PyCFunction)tensor_pin, METH_O,
+     "_pin($self, gpu, /)\n--\n\nPin this tensor's region for DMA by the GPU with that number."},
     {"__array__", (PyCFunction)(void (*)(void))tensor_array, METH_VARARGS | METH_KEYWORDS,
      "__array__($self, dtype=None, copy=None)\n--\n\n"},
     {"__reduce__", (PyCFunction)tensor_reduce, METH_NOARGS, NULL},

@@ -18,7 +18,7 @@ enum shm_request_type {
                        -> instance, client, container, bytes, fd of the root, and a presence fd */
 
     /* Once attached. */
-    SHM_ASK_REGION, /* id is its number -> bytes, fd */
+    SHM_ASK_REGION, /* id is its number -> bytes, place, fd, and the fd of a GPU's allocation */
     SHM_ASK_GROW,   /* uses units, place, pool, regions_seen */
     SHM_ASK_OPEN,   /* by name, id or both -> ref */
     SHM_ASK_CREATE, /* offers the object at ref -> the ref of the object that has its name */
@@ -28,7 +28,11 @@ enum shm_request_type {
     SHM_TELL_CLOSED,   /* the client has closed object `id` */
     SHM_TELL_SHUTDOWN, /* it will only release what it holds */
     SHM_TELL_GOODBYE,  /* it holds nothing, and has unmapped everything */
+
+    SHM_ASK_GPU,        /* instance and id are its UUID -> place */
+    SHM_TELL_USING_GPU, /* a GPU may be using its buffers until it exits; id may be the next */
 };
+#define SHM_PIN_FAILED 1
 
 /* The first three fields of both messages stay where they are in every version. */
 struct shm_request {

@@ -12,10 +12,11 @@ enum shm_status {
     SHM_OK = 0,
 
     /* Try again after the named field has been seen to. */
-    SHM_WAIT,      /* `event` has to move on from `seen` */
-    SHM_BUSY,      /* `busy` is held */
-    SHM_UNMAPPED,  /* region `missing` is not mapped here */
-    SHM_NO_MEMORY, /* no region has room for `want` */
+    SHM_WAIT,       /* `event` has to move on from `seen` */
+    SHM_BUSY,       /* `busy` is held */
+    SHM_UNMAPPED,   /* region `missing` is not mapped here */
+    SHM_UNIMPORTED, /* region `missing` is a GPU's, and its allocation is not mapped here */
+    SHM_NO_MEMORY,  /* no region has room for `want` */
 
     /* Final. */
     SHM_DAMAGED,

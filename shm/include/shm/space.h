@@ -9,6 +9,7 @@ struct shm_mapping {
     _Atomic uint32_t number; /* 0: nothing mapped */
     char *base;
     uint64_t bytes;
+    _Atomic uint64_t gpu_base; /* where this process has a GPU region's allocation, or 0 */
 };
 
 struct shm_space {

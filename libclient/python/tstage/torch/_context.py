@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import multiprocessing
 import os
 import queue
@@ -14,7 +15,7 @@ from typing import Any
 
 import tstage
 from tstage._default_client import with_default_client
-from tstage.torch import _internals
+from tstage.torch import _internals, _pinning
 from tstage.torch._packing import Packed
 from tstage.torch._stacking import Stacker
 from tstage.torch._transport import collect, new_key, patiently, stage
@@ -43,7 +44,8 @@ def _evacuate_results() -> bool:
 class Channel:
     """What torch's loader needs of multiprocessing.Queue."""
 
-    def __init__(self) -> None:
+    def __init__(self, pinned: _pinning.Pinning | None) -> None:
+        self._pinned = pinned
         self._heads = _new_queue("loader")
         self._parts: tstage.Map | None = None
         self._evacuated: collections.deque[Any] = collections.deque()
@@ -89,7 +91,8 @@ class Channel:
             (head,) = self._heads.get(timeout=timeout)
         except tstage.Timeout:
             raise queue.Empty from None
-        return collect(self._heads.client, head, self._open_parts, private=private)
+        pinned = None if in_staged_worker else self._pinned
+        return collect(self._heads.client, head, self._open_parts, private=private, pinning=pinned)
 
     def cancel_join_thread(self) -> None:
         """There is no feeder thread."""
@@ -125,9 +128,12 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-def _run_worker(client: tstage.Client, loop: Callable[..., None], *arguments: object) -> None:
+def _run_worker(
+    client: tstage.Client, device: str | None, loop: Callable[..., None], *arguments: object
+) -> None:
     global in_staged_worker
     in_staged_worker = True
+    _pinning.worker_device = device
     # Torch looks only every few seconds, between batches, and misses a death during start-up.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     Stacker(client).install()
@@ -138,8 +144,13 @@ def _run_worker(client: tstage.Client, loop: Callable[..., None], *arguments: ob
 class StagedContext(BaseContext):
     """Starts processes as `chosen` does, or by the default method if that is None."""
 
-    def __init__(self, chosen: BaseContext | None) -> None:
+    def __init__(self, chosen: BaseContext | None, pin_memory: bool) -> None:
         self.chosen = chosen
+        self._pin_memory = pin_memory
+
+    @functools.cached_property
+    def _pinned(self) -> _pinning.Pinning | None:
+        return with_default_client(_pinning.for_this_trainer) if self._pin_memory else None
 
     def get_context(self, method: str | None = None) -> Any:
         return (self.chosen or multiprocessing).get_context(method)
@@ -148,11 +159,12 @@ class StagedContext(BaseContext):
         return (self.chosen or multiprocessing).get_start_method(allow_none)
 
     def Queue(self) -> Channel:  # type: ignore[override]
-        return Channel()
+        return Channel(self._pinned)
 
     def Event(self) -> Flag:  # type: ignore[override]
         return Flag()
 
     def Process(self, *, target: Callable[..., None], args: tuple[object, ...]) -> Any:
         client = next(argument for argument in args if isinstance(argument, Channel))._heads.client
-        return self.get_context().Process(target=_run_worker, args=(client, target, *args))
+        device = self._pinned.device if self._pinned else None
+        return self.get_context().Process(target=_run_worker, args=(client, device, target, *args))

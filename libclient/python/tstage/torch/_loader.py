@@ -24,7 +24,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @property
     def multiprocessing_context(self) -> Any:
         chosen = _stock_context.fget(self)
-        return StagedContext(chosen) if self.num_workers > 0 else chosen
+        return StagedContext(chosen, self.pin_memory) if self.num_workers > 0 else chosen
 
     @multiprocessing_context.setter
     def multiprocessing_context(self, context: Any) -> None:

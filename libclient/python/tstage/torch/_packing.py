@@ -112,10 +112,10 @@ class Pack:
         self.size = offset + size
         return offset
 
-    def build(self, client: tstage.Client) -> tstage.Tensor:
+    def build(self, client: tstage.Client, device: str | None = None) -> tstage.Tensor:
         if self.filled is not None:
             return self.filled
-        buffer = client.empty((self.size,), "uint8")
+        buffer = client.empty((self.size,), "uint8", device=device)
         gather(buffer, self.pieces)
         return buffer
 

@@ -8,7 +8,7 @@ import torch
 
 import tstage
 from tstage._native import gather
-from tstage.torch import _internals
+from tstage.torch import _internals, _pinning
 
 # From this size on, a tensor has a buffer to itself. Smaller ones share a buffer.
 LARGE = 64 << 10
@@ -52,7 +52,7 @@ class Stacker:
     def _new_bytes(self, size: int) -> torch.Tensor:
         if size >= LARGE:
             try:
-                buffer = self._client.empty((size,), "uint8")
+                buffer = self._client.empty((size,), "uint8", device=_pinning.worker_device)
             except NO_MEMORY:
                 pass
             else:

@@ -15,6 +15,7 @@ from multiprocessing.reduction import DupFd
 from typing import Any, TypeVar
 
 import tstage
+from tstage.torch import _pinning
 from tstage.torch._holdings import holdings_in
 from tstage.torch._packing import Pack, Packed, part_keys, unpack
 from tstage.torch._stacking import NO_MEMORY
@@ -91,7 +92,7 @@ def stage(
 ) -> tstage.Tensor:
     """Put the parts of a value in their map, and return its head for the caller to send."""
     try:
-        head, *buffers = [pack.build(client) for pack in packed.packs]
+        head, *buffers = [pack.build(client, _pinning.worker_device) for pack in packed.packs]
     except NO_MEMORY:
         if sum(pack.size for pack in packed.packs) > _NOTE_SIZE:
             packed = Packed(Spilled(client, packed.packs), key)
@@ -108,9 +109,14 @@ def collect(
     parts: Callable[[], tstage.Map],
     *,
     private: bool = False,
+    pinning: _pinning.Pinning | None = None,
 ) -> Any:
     """The value whose head has arrived. If `private`, it holds no shared memory."""
     holdings = holdings_in(client.socket, client.container)
     keep = holdings.copy_out if private else functools.partial(holdings.keep, client)
     buffers = [keep(parts().get(key)[0]) for key in part_keys(head)]
-    return unpack([keep(head), *buffers])
+    buffers.insert(0, keep(head))
+    if pinning:
+        for buffer in buffers:
+            pinning.pin(buffer)
+    return unpack(buffers)

@@ -1,0 +1,177 @@
+/* Loading the driver, and which GPUs it shows this process. */
+#include "cuda_driver.h"
+#include "topology.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <string.h>
+
+struct cuda_functions cuda;
+
+static struct {
+    _Atomic bool listed; /* the GPUs below; else `failure` says why not */
+    bool forked;
+    struct device_problem failure;
+    int count;
+    struct gpu_facts facts[GPU_LIMIT];
+    CUdevice devices[GPU_LIMIT];
+    _Atomic(CUcontext) contexts[GPU_LIMIT];
+} driver;
+
+bool cuda_succeeded(CUresult result, const char *function, struct device_problem *problem)
+{
+    const char *name = NULL;
+    if (result == CUDA_SUCCESS)
+        return true;
+    cuda.cuGetErrorName(result, &name);
+    return device_refuse(problem, "%s failed with %s (%u)", function, name ? name : "an error",
+                         (unsigned)result);
+}
+
+static bool load(struct device_problem *problem)
+{
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return device_refuse(problem,
+                             "there is no CUDA driver (%s); install NVIDIA's, or give the "
+                             "container its GPUs",
+                             dlerror());
+    const char *missing = NULL;
+#define LOAD(name, ...) *(void **)&cuda.name = dlsym(library, #name);
+#define REQUIRE(name, ...) missing = cuda.name ? missing : #name;
+    CUDA_FUNCTIONS(LOAD)
+    CUDA_NEWER_FUNCTIONS(LOAD)
+    CUDA_FUNCTIONS(REQUIRE)
+    return !missing ||
+           device_refuse(problem, "the CUDA driver lacks %s; install release 470 or later",
+                         missing);
+}
+
+static bool describe(int gpu, struct device_problem *problem)
+{
+    struct gpu_facts *facts = &driver.facts[gpu];
+    CUuuid uuid;
+    if (!CUDA_TRY(problem, cuDeviceGet, &driver.devices[gpu], gpu) ||
+        !CUDA_TRY(problem, cuDeviceGetUuid_v2, &uuid, driver.devices[gpu]) ||
+        !CUDA_TRY(problem, cuDeviceGetPCIBusId, facts->pci_address, sizeof(facts->pci_address),
+                  driver.devices[gpu]))
+        return false;
+    memcpy(&facts->uuid, &uuid, sizeof(uuid));
+    facts->node = topology_node_of_gpu(facts->pci_address,
+                                       cuda_attribute(gpu, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID));
+    return true;
+}
+
+static bool refuse_after_fork(struct device_problem *problem)
+{
+    return device_refuse(problem, "CUDA cannot be used in a process that was forked after its "
+                                  "parent had started CUDA; use the spawn start method");
+}
+
+static bool list_gpus(struct device_problem *problem)
+{
+    CUresult result = cuda.cuInit(0);
+    if (result == CUDA_ERROR_NO_DEVICE)
+        return true;
+    /* Another library had started the driver in our parent. */
+    if (result == CUDA_ERROR_NOT_INITIALIZED)
+        return device_refuse(problem, "CUDA does not start (CUDA_ERROR_NOT_INITIALIZED); if this "
+                                      "process was forked from one that uses CUDA, spawn it");
+    if (!cuda_succeeded(result, "cuInit", problem) ||
+        !CUDA_TRY(problem, cuDeviceGetCount, &driver.count))
+        return false;
+    driver.count = driver.count < GPU_LIMIT ? driver.count : GPU_LIMIT;
+    for (int gpu = 0; gpu < driver.count; gpu++)
+        if (!describe(gpu, problem))
+            return false;
+    return true;
+}
+
+static void note_fork(void)
+{
+    driver.forked = true;
+}
+
+static void start(void)
+{
+    if (!load(&driver.failure))
+        return;
+    pthread_atfork(NULL, NULL, note_fork);
+    driver.listed = list_gpus(&driver.failure);
+}
+
+static bool is_listed(struct device_problem *problem)
+{
+    static pthread_once_t started = PTHREAD_ONCE_INIT;
+    if (driver.forked)
+        return driver.listed || refuse_after_fork(problem);
+    pthread_once(&started, start);
+    return driver.listed || device_refuse(problem, "%s", driver.failure.text);
+}
+
+const struct gpu_facts *gpu_look_up(long gpu, const struct gpu_uuid *uuid,
+                                    struct device_problem *problem)
+{
+    if (!is_listed(problem))
+        return NULL;
+    for (int i = 0; i < driver.count; i++)
+        if (uuid ? gpu_uuids_equal(uuid, &driver.facts[i].uuid) : i == gpu)
+            return &driver.facts[i];
+    device_refuse(problem,
+                  "this process sees %d GPU%s, and %s is not among them; check nvidia-smi -L and "
+                  "CUDA_VISIBLE_DEVICES",
+                  driver.count, driver.count == 1 ? "" : "s",
+                  uuid ? gpu_uuid_text(uuid).text : "this one");
+    return NULL;
+}
+
+int gpu_find(const struct gpu_uuid *uuid, struct device_problem *problem)
+{
+    const struct gpu_facts *facts = gpu_look_up(GPU_NONE, uuid, problem);
+    return facts && (!driver.forked || refuse_after_fork(problem)) ? (int)(facts - driver.facts)
+                                                                   : GPU_NONE;
+}
+
+bool gpu_identify(int gpu, struct gpu_uuid *uuid, struct device_problem *problem)
+{
+    const struct gpu_facts *facts = gpu_look_up(gpu, NULL, problem);
+    if (facts)
+        *uuid = facts->uuid;
+    return facts && (!driver.forked || refuse_after_fork(problem));
+}
+
+int cuda_gpu_count(void)
+{
+    return driver.count;
+}
+
+CUdevice cuda_device(int gpu)
+{
+    return driver.devices[gpu];
+}
+
+int cuda_attribute(int gpu, CUdevice_attribute attribute)
+{
+    int value;
+    return cuda.cuDeviceGetAttribute(&value, attribute, driver.devices[gpu]) == CUDA_SUCCESS ? value
+                                                                                             : -1;
+}
+
+/* The context is retained for good, so threads that race to retain it do no harm. */
+CUcontext cuda_enter(int gpu, struct device_problem *problem)
+{
+    CUcontext context = driver.contexts[gpu];
+    if (!context) {
+        if (!CUDA_TRY(problem, cuDevicePrimaryCtxRetain, &context, driver.devices[gpu]))
+            return NULL;
+        driver.contexts[gpu] = context;
+    }
+    return CUDA_TRY(problem, cuCtxPushCurrent_v2, context) ? context : NULL;
+}
+
+void cuda_leave(void)
+{
+    CUcontext ours;
+    cuda.cuCtxPopCurrent_v2(&ours);
+}

@@ -1,0 +1,31 @@
+/* The loaded driver. Nothing here may be used before gpu_find() or gpu_identify() has succeeded. */
+#ifndef DEVICE_CUDA_DRIVER_H
+#define DEVICE_CUDA_DRIVER_H
+
+#include "cuda_abi.h"
+
+#include <device/gpu.h>
+
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): a declarator */
+#define CUDA_POINTER(name, ...) CUresult (*name)(__VA_ARGS__);
+struct cuda_functions {
+    CUDA_FUNCTIONS(CUDA_POINTER)
+    CUDA_NEWER_FUNCTIONS(CUDA_POINTER) /* may be NULL */
+};
+extern struct cuda_functions cuda;
+
+bool cuda_succeeded(CUresult result, const char *function, struct device_problem *problem);
+#define CUDA_TRY(problem, function, ...)                                                           \
+    cuda_succeeded(cuda.function(__VA_ARGS__), #function, problem)
+
+int cuda_gpu_count(void);
+CUdevice cuda_device(int gpu);
+/* -1 if the driver does not know the attribute. */
+int cuda_attribute(int gpu, CUdevice_attribute attribute);
+
+/* Makes the GPU's primary context, which is the one that torch uses, current until cuda_leave().
+ * NULL if that fails. */
+CUcontext cuda_enter(int gpu, struct device_problem *problem);
+void cuda_leave(void);
+
+#endif

@@ -1,0 +1,123 @@
+/* GPU memory that processes share through a descriptor, and pinned host memory. */
+#include "cuda_driver.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+static CUmemLocation location_of(int gpu)
+{
+    return (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, cuda_device(gpu)};
+}
+
+static CUmemAllocationProp shareable_on(int gpu)
+{
+    return (CUmemAllocationProp){
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .location = location_of(gpu),
+    };
+}
+
+uint64_t gpu_granularity(int gpu, struct device_problem *problem)
+{
+    CUmemAllocationProp properties = shareable_on(gpu);
+    size_t granularity = 0;
+    if (cuda_attribute(gpu, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) != 1 ||
+        cuda_attribute(gpu, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) != 1)
+        device_refuse(problem, "this GPU's driver cannot share its memory between processes; "
+                               "stage in \"near:gpu:N\" instead");
+    else if (CUDA_TRY(problem, cuMemGetAllocationGranularity, &granularity, &properties,
+                      CU_MEM_ALLOC_GRANULARITY_MINIMUM))
+        return granularity;
+    return 0;
+}
+
+uint64_t gpu_total_bytes(int gpu)
+{
+    size_t bytes;
+    return cuda.cuDeviceTotalMem_v2(&bytes, cuda_device(gpu)) == CUDA_SUCCESS ? bytes : UINT64_MAX;
+}
+
+bool gpu_allocate(int gpu, uint64_t bytes, struct gpu_allocation *out,
+                  struct device_problem *problem)
+{
+    CUmemAllocationProp properties = shareable_on(gpu);
+    CUmemGenericAllocationHandle handle;
+    int fd;
+    if (!CUDA_TRY(problem, cuMemCreate, &handle, bytes, &properties, 0))
+        return false;
+    if (!CUDA_TRY(problem, cuMemExportToShareableHandle, &fd, handle,
+                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0)) {
+        cuda.cuMemRelease(handle);
+        return false;
+    }
+    fcntl(fd, F_SETFD, FD_CLOEXEC);
+    *out = (struct gpu_allocation){handle, fd};
+    return true;
+}
+
+void gpu_free(const struct gpu_allocation *allocation)
+{
+    close(allocation->fd);
+    cuda.cuMemRelease(allocation->handle);
+}
+
+static uint64_t map_handle(int gpu, CUmemGenericAllocationHandle handle, uint64_t bytes,
+                           struct device_problem *problem)
+{
+    CUmemAccessDesc access = {location_of(gpu), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUdeviceptr address;
+    if (!CUDA_TRY(problem, cuMemAddressReserve, &address, bytes, 0, 0, 0))
+        return 0;
+    if (CUDA_TRY(problem, cuMemMap, address, bytes, 0, handle, 0)) {
+        if (CUDA_TRY(problem, cuMemSetAccess, address, bytes, &access, 1))
+            return address;
+        cuda.cuMemUnmap(address, bytes);
+    }
+    cuda.cuMemAddressFree(address, bytes);
+    return 0;
+}
+
+uint64_t gpu_map(int gpu, int fd, uint64_t bytes, struct device_problem *problem)
+{
+    CUmemGenericAllocationHandle handle;
+    uint64_t address = 0;
+    if (!cuda_enter(gpu, problem))
+        return 0;
+    if (CUDA_TRY(problem, cuMemImportFromShareableHandle, &handle, (void *)(intptr_t)fd,
+                 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)) {
+        address = map_handle(gpu, handle, bytes, problem);
+        cuda.cuMemRelease(handle); /* the mapping keeps the memory */
+    }
+    cuda_leave();
+    return address;
+}
+
+void gpu_unmap(int gpu, uint64_t address, uint64_t bytes)
+{
+    struct device_problem ignored;
+    if (!cuda_enter(gpu, &ignored))
+        return;
+    cuda.cuMemUnmap(address, bytes);
+    cuda.cuMemAddressFree(address, bytes);
+    cuda_leave();
+}
+
+bool gpu_pin(int gpu, void *start, uint64_t bytes, struct device_problem *problem)
+{
+    if (!cuda_enter(gpu, problem))
+        return false;
+    bool pinned =
+        CUDA_TRY(problem, cuMemHostRegister_v2, start, bytes, CU_MEMHOSTREGISTER_PORTABLE);
+    cuda_leave();
+    return pinned;
+}
+
+void gpu_unpin(int gpu, void *start)
+{
+    struct device_problem ignored;
+    if (!cuda_enter(gpu, &ignored))
+        return;
+    cuda.cuMemHostUnregister(start);
+    cuda_leave();
+}

@@ -1,0 +1,96 @@
+/* GPUs, through a CUDA driver that is loaded when it is first needed. `gpu` is an ordinal of this
+ * process, from gpu_find(); only a UUID means the same in another. */
+#ifndef DEVICE_GPU_H
+#define DEVICE_GPU_H
+
+#include <device/device.h>
+
+#define GPU_LIMIT 64
+#define GPU_NONE (-1)
+
+/* ---- cuda.c ---- */
+
+/* Both fail in a child that was forked after the driver had started, where no call to it is safe.
+ */
+int gpu_find(const struct gpu_uuid *uuid, struct device_problem *problem);
+bool gpu_identify(int gpu, struct gpu_uuid *uuid, struct device_problem *problem);
+
+/* What the driver said of a GPU when it started, which a forked child may still ask. */
+struct gpu_facts {
+    struct gpu_uuid uuid;
+    char pci_address[32];
+    int node; /* or DEVICE_NO_NODE */
+};
+/* By UUID, or by ordinal if that is NULL. */
+const struct gpu_facts *gpu_look_up(long gpu, const struct gpu_uuid *uuid,
+                                    struct device_problem *problem);
+
+/* ---- gpu_name.c ---- */
+
+/* Reads what follows "gpu:" in a device's name, in lower case. */
+bool gpu_parse(const char *text, enum device_kind kind, struct device *out,
+               struct device_problem *problem);
+/* The memory of a GPU, whether or not this process can see it. */
+bool gpu_device(const struct gpu_uuid *uuid, struct device *out, struct device_problem *problem);
+/* The device with this canonical name, without the driver. False for any other text. */
+bool gpu_device_named(const char *name, struct device *out);
+
+struct gpu_uuid_text {
+    char text[sizeof("GPU-01234567-0123-0123-0123-0123456789ab")];
+};
+struct gpu_uuid_text gpu_uuid_text(const struct gpu_uuid *uuid);
+
+/* ---- cuda_memory.c ---- */
+
+/* Memory that other processes can map. Its maker needs no context, which would cost GPU memory. */
+struct gpu_allocation {
+    uint64_t handle;
+    int fd;
+};
+/* What sizes are multiples of; 0 if this GPU's memory cannot be shared. */
+uint64_t gpu_granularity(int gpu, struct device_problem *problem);
+uint64_t gpu_total_bytes(int gpu);
+bool gpu_allocate(int gpu, uint64_t bytes, struct gpu_allocation *out,
+                  struct device_problem *problem);
+void gpu_free(const struct gpu_allocation *allocation);
+
+/* Returns the address, or 0. The descriptor stays the caller's, and keeps the memory until closed.
+ */
+uint64_t gpu_map(int gpu, int fd, uint64_t bytes, struct device_problem *problem);
+void gpu_unmap(int gpu, uint64_t address, uint64_t bytes);
+
+/* Pins host memory for every GPU of the process. */
+bool gpu_pin(int gpu, void *start, uint64_t bytes, struct device_problem *problem);
+void gpu_unpin(int gpu, void *start);
+
+/* ---- cuda_work.c ---- */
+
+/* Both are complete on return, and wait for no other work. Each pointer is to host memory or to
+ * this GPU's. */
+bool gpu_copy(int gpu, void *target, const void *source, uint64_t bytes,
+              struct device_problem *problem);
+bool gpu_zero(int gpu, void *target, uint64_t bytes, struct device_problem *problem);
+
+/* The work that had been queued at one moment. */
+struct gpu_fence {
+    uint64_t pending; /* a bit for each GPU */
+    bool failed;
+    void *events[GPU_LIMIT]; /* NULL where only draining the context will tell */
+};
+/* Captures the stream's work. With no stream, it captures all on the GPU, and with `every_gpu` all
+ * on the others that the process uses too. */
+void gpu_fence_set(struct gpu_fence *fence, int gpu, void *stream, bool every_gpu);
+
+enum gpu_fence_state {
+    GPU_FENCE_PENDING,
+    GPU_FENCE_PASSED,
+    GPU_FENCE_FAILED, /* the work has stopped, but not finished */
+};
+/* A driver before CUDA 12.5 can tell about a whole context only by blocking until it has drained.
+ * `drained` has a bit for each that has since the fence was set; NULL forbids blocking. */
+enum gpu_fence_state gpu_fence_poll(struct gpu_fence *fence, uint64_t *drained,
+                                    struct device_problem *problem);
+/* For a fence that is still pending. */
+void gpu_fence_drop(struct gpu_fence *fence);
+
+#endif

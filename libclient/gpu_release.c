@@ -1,0 +1,195 @@
+/* Torch frees a tensor of ours while copies and kernels that use it are still queued. So a release
+ * leaves a fence behind that work, and one thread lets the buffer go once it has passed. The thread
+ * exists only in a process that has pinned or imported a region. */
+#include "gpu.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <time.h>
+
+#define FIRST_POLL (SHM_MS / 10)
+#define SLOWEST_POLL (5 * SHM_MS)
+#define SURVEY_INTERVAL SHM_SECOND
+#define DRAIN_PATIENCE SHM_SECOND
+
+struct deferred {
+    tstage_tensor *tensor;
+    struct gpu_fence fence;
+    struct deferred *next;
+};
+
+struct watcher {
+    pthread_mutex_t guard; /* of what follows; nothing else is taken while it is held */
+    pthread_cond_t work, progress;
+    bool started, woken;
+    struct deferred *arrivals;
+    uint64_t deferred, finished;
+    pthread_mutex_t in_driver; /* held during a round */
+};
+
+#define NEW_WATCHER                                                                                \
+    {                                                                                              \
+        .guard = PTHREAD_MUTEX_INITIALIZER, .work = PTHREAD_COND_INITIALIZER,                      \
+        .progress = PTHREAD_COND_INITIALIZER, .in_driver = PTHREAD_MUTEX_INITIALIZER               \
+    }
+static struct watcher watcher = NEW_WATCHER;
+
+void gpu_release_after_fork(void)
+{
+    watcher = (struct watcher)NEW_WATCHER;
+}
+
+static struct timespec moment(int64_t nanoseconds)
+{
+    return (struct timespec){nanoseconds / SHM_SECOND, nanoseconds % SHM_SECOND};
+}
+
+/* False once the time has come. */
+static bool wait_until(pthread_cond_t *condition, int64_t deadline)
+{
+    struct timespec until = moment(deadline);
+    return pthread_cond_clockwait(condition, &watcher.guard, CLOCK_MONOTONIC, &until) == 0;
+}
+
+/* One stalled stream holds up no other's buffers, and one drain of a context serves them all. */
+static uint64_t finish_passed(struct deferred **list)
+{
+    uint64_t finished = 0, drained = 0;
+    for (struct deferred *entry; (entry = *list);) {
+        struct device_problem ignored;
+        if (gpu_fence_poll(&entry->fence, &drained, &ignored) == GPU_FENCE_PENDING) {
+            list = &entry->next;
+            continue;
+        }
+        *list = entry->next;
+        tensor_give_up(entry->tensor);
+        free(entry);
+        finished++;
+    }
+    return finished;
+}
+
+static void *watch(void *unused)
+{
+    (void)unused;
+    struct deferred *waiting = NULL;
+    int64_t interval = FIRST_POLL, survey_at = SHM_NEVER;
+    for (uint64_t finished = 0;;) {
+        pthread_mutex_lock(&watcher.guard);
+        watcher.finished += finished;
+        pthread_cond_broadcast(&watcher.progress);
+        if (!watcher.woken)
+            wait_until(&watcher.work, waiting ? shm_now() + interval : survey_at);
+        interval = watcher.woken || finished ? FIRST_POLL : shm_earlier(2 * interval, SLOWEST_POLL);
+        if (watcher.woken)
+            survey_at = shm_earlier(survey_at, shm_now() + SURVEY_INTERVAL);
+        watcher.woken = false;
+        for (struct deferred *entry; (entry = watcher.arrivals); waiting = entry) {
+            watcher.arrivals = entry->next;
+            entry->next = waiting;
+        }
+        pthread_mutex_unlock(&watcher.guard);
+
+        pthread_mutex_lock(&watcher.in_driver);
+        finished = finish_passed(&waiting);
+        if (shm_now() >= survey_at)
+            survey_at = gpu_drop_retired().kept ? shm_now() + SURVEY_INTERVAL : SHM_NEVER;
+        pthread_mutex_unlock(&watcher.in_driver);
+    }
+    return NULL;
+}
+
+/* Waits a while for the releases made so far. True if any finished meanwhile. */
+static bool drain(void)
+{
+    int64_t deadline = shm_now() + DRAIN_PATIENCE;
+    pthread_mutex_lock(&watcher.guard);
+    uint64_t before = watcher.finished, goal = watcher.deferred;
+    while (watcher.finished < goal && wait_until(&watcher.progress, deadline))
+        ;
+    bool progressed = watcher.finished > before;
+    pthread_mutex_unlock(&watcher.guard);
+    return progressed;
+}
+
+/* Registered after the driver has started, so it runs before that shuts down. A client whose last
+ * tensors were on their way out then says goodbye, and the thread stays out of the driver. */
+static void at_exit(void)
+{
+    drain();
+    struct timespec until = moment(shm_now() + DRAIN_PATIENCE);
+    pthread_mutex_clocklock(&watcher.in_driver, CLOCK_MONOTONIC, &until);
+}
+
+static int start_thread(void)
+{
+    sigset_t all, ours;
+    pthread_t thread;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &ours);
+    int cause = pthread_create(&thread, NULL, watch, NULL);
+    pthread_sigmask(SIG_SETMASK, &ours, NULL);
+    if (cause)
+        return fail(TSTAGE_RESOURCE_EXHAUSTED, "cannot start a thread (%s); raise ulimit -u",
+                    strerror(cause));
+    pthread_setname_np(thread, "tstage-gpu");
+    pthread_detach(thread);
+    atexit(at_exit);
+    watcher.started = true;
+    return TSTAGE_OK;
+}
+
+static void wake_and_unlock(void)
+{
+    watcher.woken = true;
+    pthread_mutex_unlock(&watcher.guard);
+    pthread_cond_signal(&watcher.work);
+}
+
+int gpu_watch(void)
+{
+    pthread_mutex_lock(&watcher.guard);
+    int status = watcher.started ? TSTAGE_OK : start_thread();
+    wake_and_unlock();
+    return status;
+}
+
+bool gpu_reclaim(tstage_client *client)
+{
+    link_will_block(&client->link);
+    bool progressed = drain();
+    return gpu_drop_retired().dropped > 0 || progressed;
+}
+
+bool gpu_fence_for(const tstage_tensor *tensor, struct gpu_fence *fence)
+{
+    bool on_gpu = tensor->device.kind == DEVICE_GPU;
+    int gpu = on_gpu ? tensor->gpu : gpu_of_region(tensor);
+    if (gpu != GPU_NONE)
+        gpu_fence_set(fence, gpu, tensor->stream, !on_gpu);
+    return gpu != GPU_NONE;
+}
+
+/* Whatever lies in a pinned region can be the source of an asynchronous copy, asked for or not. */
+bool gpu_defer_release(tstage_tensor *tensor)
+{
+    struct gpu_fence fence;
+    struct device_problem ignored;
+    if (tensor->origin == TENSOR_WRAPPED || (tstage_tensor_spent(tensor) && !tensor->cell) ||
+        !gpu_fence_for(tensor, &fence) ||
+        gpu_fence_poll(&fence, NULL, &ignored) != GPU_FENCE_PENDING)
+        return false;
+    struct deferred *entry = malloc(sizeof(*entry));
+    if (!entry) {
+        link_will_block(&tensor->client->link);
+        for (uint64_t drained = 0; gpu_fence_poll(&fence, &drained, &ignored) == GPU_FENCE_PENDING;)
+            sched_yield();
+        return false;
+    }
+    pthread_mutex_lock(&watcher.guard);
+    *entry = (struct deferred){tensor, fence, watcher.arrivals};
+    watcher.arrivals = entry;
+    watcher.deferred++;
+    wake_and_unlock();
+    return true;
+}

@@ -1,0 +1,46 @@
+/* CUDA streams as arguments, and a tensor's GPU. */
+#include "native.h"
+
+#include "dlpack.h"
+
+/* Torch's handle of the default stream is 0, which to the library is no stream at all. */
+#define LEGACY_DEFAULT_STREAM 1
+
+int parse_stream(PyObject *stream, void **out)
+{
+    *out = NULL;
+    if (is_none(stream))
+        return 0;
+    PyObject *handle = PyObject_HasAttrString(stream, "cuda_stream")
+                           ? PyObject_GetAttrString(stream, "cuda_stream")
+                           : Py_NewRef(stream);
+    int64_t number = 0;
+    int result = handle ? parse_integer(handle, "stream, unless it is a torch.cuda.Stream,", 0,
+                                        INT64_MAX, &number)
+                        : -1;
+    Py_XDECREF(handle);
+    *out = (void *)(intptr_t)(number ? number : LEGACY_DEFAULT_STREAM);
+    return result;
+}
+
+int tensor_gpu(const struct tensor *self)
+{
+    return self->handle ? tstage_tensor_gpu(self->handle) : -1;
+}
+
+/* Pinned memory is plain host memory here, because torch refuses DLPack's type for it. */
+PyObject *tensor_dlpack_device(struct tensor *self, PyObject *Py_UNUSED(ignored))
+{
+    int gpu = tensor_gpu(self);
+    return Py_BuildValue("ii", gpu < 0 ? DLPACK_CPU : DLPACK_CUDA, gpu < 0 ? 0 : gpu);
+}
+
+PyObject *tensor_pin(struct tensor *self, PyObject *gpu)
+{
+    int64_t number;
+    if (parse_integer(gpu, "gpu", 0, INT_MAX, &number) < 0 || tensor_enter(self) < 0)
+        return NULL;
+    int result = CALL(tstage_tensor_pin(self->handle, (int)number));
+    tensor_leave(self);
+    return none_unless_failed(result);
+}

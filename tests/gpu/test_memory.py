@@ -1,0 +1,250 @@
+"""Tensors in a GPU's memory, against the double of the driver."""
+
+import contextlib
+import ctypes
+import os
+import random
+import socket
+import stat
+
+import numpy
+import pytest
+from python.support import Peer, bytes_in_use, reader_of, until, until_memory_returns
+
+import tstage
+
+from .driver import (
+    GPU_BYTES,
+    MIB,
+    UUIDS,
+    Foreign,
+    Stream,
+    allocations_open_in,
+    cuda,
+    distinct,
+    gpu_regions,
+    inside,
+    pointer,
+    upload,
+    values,
+    with_double,
+)
+
+
+@with_double
+def test_a_tensor_outlives_its_producer_and_returns_when_its_consumer_is_killed(broker, client):
+    queue = client.queue("q", ["int64", "int64"])
+
+    def produce():
+        queue.put([upload(client, range(1000)), 5])
+        yield
+
+    def consume():
+        tensor, label = queue.get()
+        yield tensor.device, label.device, values(tensor), allocations_open_in(os.getpid())
+
+    producer = Peer(produce)
+    producer.result()
+    producer.kill()
+    consumer = Peer(consume)
+    assert consumer.result() == (f"gpu:{UUIDS[0]}", "host", list(range(1000)), 0)
+    assert [region["device"] for region in gpu_regions(client)] == [f"gpu:{UUIDS[0]}"]
+    consumer.kill()
+    until_memory_returns(client)
+
+    # The broker gives up empty regions when it is short of memory, as well as with time.
+    with pytest.raises(tstage.ResourceExhausted):
+        client.empty(2 * GPU_BYTES, "uint8", device="gpu:0")
+    assert (gpu_regions(client), allocations_open_in(broker.pid)) == ([], 0)
+
+
+@with_double
+def test_a_dead_clients_buffers_wait_for_its_exit_not_for_its_socket(broker, client):
+    def dying():
+        held = upload(client, [1])
+        for fd in range(3, 64):
+            with contextlib.suppress(OSError):
+                if stat.S_ISSOCK(os.fstat(fd).st_mode):
+                    with socket.socket(fileno=os.dup(fd)) as ours:
+                        if ours.type == socket.SOCK_SEQPACKET:
+                            ours.shutdown(socket.SHUT_RDWR)
+        yield held.nbytes
+
+    peer = Peer(dying)
+    assert peer.result() == 8
+    assert [bytes_in_use(client) for _ in range(5)] == [8] * 5
+    peer.kill()
+    until_memory_returns(client)
+
+
+@with_double
+def test_tables_feeds_and_variables_hold_gpu_tensors(broker, client):
+    table = client.map("m", ["int64", "int64"], device="gpu:0")
+    tensor = upload(client, [1, 2])
+    address = pointer(tensor)
+    table.put(4, [tensor], indices=[0])
+    table.put(4, [numpy.arange(6).reshape(2, 3).T], indices=[1])
+    assert [values(t) for t in table.peek(4)] == [[1, 2], [[0, 3], [1, 4], [2, 5]]]
+    assert (tensor.spent, pointer(table.get(4)[0])) == (True, address)
+
+    feed = client.feed("f", ["int64"], device="gpu:1")
+    readers = [reader_of(feed), reader_of(feed)]
+    feed.put([9])
+    first, second = (reader.get_next()[0] for reader in readers)
+    assert (pointer(first), first.readonly, values(second)) == (pointer(second), True, 9)
+
+    dirty = upload(client, numpy.full(3 * MIB, 7, "uint8"))
+    address = pointer(dirty)
+    del dirty
+    variable = client.variable("v", 3 * MIB, "uint8", device="gpu:0")
+    assert (pointer(variable), distinct(variable)) == (address, [0])
+    with broker.connect() as other:
+        other.variable("v")._write(1, numpy.ones(1, "uint8"))
+    assert distinct(variable) == [0, 1]
+    assert not cuda().double_has_current_context()
+
+
+@with_double
+def test_tensors_of_any_size_never_overlap(client):
+    generator, held = random.Random(1), {}
+    for number in range(150):
+        size = generator.choice([0, 1, 65536, 65537, generator.randrange(MIB)])
+        held[number] = upload(client, numpy.full(size, number, "uint8"))
+        assert pointer(held[number]) % 256 == 0
+        if generator.random() < 0.3:
+            del held[generator.choice(list(held))]
+    for number, tensor in held.items():
+        assert (numpy.asarray(tensor.to("host")) == number).all()
+
+
+@with_double
+def test_memory_freed_in_one_size_serves_another_and_a_full_gpu_is_a_clear_error(client):
+    held = []
+    with pytest.raises(tstage.ResourceExhausted, match=f"{UUIDS[0]}.*OUT_OF_MEMORY.*pid"):
+        while True:
+            held.append(client.empty(3 * MIB, "uint8", device="gpu:0"))
+    assert len(held) * 3 * MIB > 0.85 * GPU_BYTES
+    with pytest.raises(tstage.ResourceExhausted):
+        client.empty(GPU_BYTES + 1, "uint8", device="gpu:0", timeout=None)
+    held.clear()
+    large = client.empty(GPU_BYTES - 4 * MIB, "uint8", device="gpu:0")
+    assert cuda().double_mappings() == 1
+    del large
+    client.close()
+    assert cuda().double_mappings() == 0
+
+
+@with_double
+def test_an_idle_client_lets_go_of_a_retired_region(broker, client):
+    upload(client, [1])
+    assert cuda().double_mappings() == 1
+    with broker.connect() as other, pytest.raises(tstage.ResourceExhausted):
+        other.empty(2 * GPU_BYTES, "uint8", device="gpu:0")
+    until(lambda: cuda().double_mappings() == 0)
+
+
+@with_double
+def test_a_put_publishes_only_finished_writes(client):
+    queue = client.queue("q", ["uint8"], device="gpu:0")
+    writer, unrelated = Stream(), Stream(default=True)
+    tensor, other = (client.empty(8, "uint8", device="gpu:0") for _ in range(2))
+    writer.stall()
+    writer.fill(tensor, 3)
+    for stream in (None, writer):
+        with pytest.raises(tstage.Timeout, match="still at work"):
+            queue.put([tensor], stream=stream, timeout=0)
+    assert (queue.size(), tensor.spent) == (0, False)
+
+    unrelated.stall()
+    unrelated.fill(other, 1)
+    with pytest.raises(tstage.Timeout):
+        queue.put([other], stream=unrelated, timeout=0)
+    writer.resume()
+    queue.put([tensor], stream=writer.cuda_stream)
+    assert distinct(queue.peek(0)[0]) == [3]
+    unrelated.resume()
+
+    with pytest.raises(tstage.InvalidArgument, match="stream"):
+        queue.put([other], stream="default")
+    cuda().double_fault(0)
+    with pytest.raises(tstage.FailedPrecondition, match=r"unfinished.*ILLEGAL_ADDRESS"):
+        queue.put([other])
+    until(lambda: cuda().double_events() == 0)
+
+
+def release_waits_for_queued_work(client):
+    target = client.empty(8, "int8", device="gpu:0")
+    source = upload(client, numpy.full(8, 5, "int8"))
+    address, view = pointer(source), source.__dlpack__(stream=1)
+    stream = Stream()
+    stream.stall()
+    stream.copy(target, address)
+    del source, view
+    assert address not in [pointer(client.empty(8, "int8", device="gpu:0")) for _ in range(20)]
+    stream.resume()
+    assert distinct(target) == [5]
+    del target
+    until_memory_returns(client)
+
+
+@with_double
+def test_a_buffer_is_not_reused_while_a_kernel_may_read_it(client):
+    release_waits_for_queued_work(client)
+
+
+@with_double(release="older")
+def test_a_buffer_is_not_reused_early_with_a_driver_that_has_no_context_events(client):
+    release_waits_for_queued_work(client)
+
+
+@with_double
+def test_a_closed_client_keeps_its_mappings_until_queued_work_is_done(broker, client):
+    with broker.connect(device="gpu:0") as leaving:
+        stream = Stream()
+        stream.stall()
+        stream.fill(leaving.empty(8, "uint8"), 1)
+    assert (cuda().double_mappings(), bytes_in_use(client)) == (1, 8)
+    stream.resume()
+    until(lambda: len(client.status()["clients"]) == 1)
+    assert (cuda().double_mappings(), client.status()["containers"][0]["clients_died"]) == (0, 0)
+
+
+@with_double
+def test_another_librarys_gpu_array_is_copied_in(client):
+    matrix = upload(client, numpy.arange(6).reshape(2, 3))
+    stream = Stream()
+    for device in ("gpu:0", "gpu:1", "host"):
+        queue = client.queue(device, ["int64"], device=device, colocation="warn")
+        array = Foreign(matrix)
+        queue.put([array], stream=stream)
+        queue.put([Foreign(matrix, transposed=True)])
+        (plain,), (transposed,) = queue.get(), queue.get()
+        assert (plain.device, array.streams) == (queue.device, [stream.cuda_stream])
+        assert values(plain) == [[0, 1, 2], [3, 4, 5]]
+        assert values(transposed) == [[0, 3], [1, 4], [2, 5]]
+
+
+@with_double
+def test_gpu_memory_is_exported_by_dlpack_and_never_as_a_buffer(client):
+    queue = client.queue("q", ["int64"])
+    tensor = upload(client, [1, 2], "gpu:1")
+    for view in (memoryview, numpy.asarray):
+        with pytest.raises(BufferError, match="GPU's memory"):
+            view(tensor)
+    for stream in (None, -1, 1, 2, Stream(1).cuda_stream):
+        capsule = tensor.__dlpack__(stream=stream, dl_device=(2, 1))
+        assert (list(inside(capsule).device), inside(capsule).data) == ([2, 1], pointer(tensor))
+    for options in ({"dl_device": (2, 0)}, {"dl_device": (1, 0), "copy": False}):
+        with pytest.raises(BufferError, match="on GPU 1"):
+            tensor.__dlpack__(**options)
+    capsule = tensor.__dlpack__(dl_device=(1, 0))
+    assert inside(capsule).device[0] == 1
+    assert list((ctypes.c_int64 * 2).from_address(inside(capsule).data)) == [1, 2]
+
+    queue.put([tensor])
+    (shared,) = queue.peek(0)
+    capsule = shared.__dlpack__()
+    assert list(inside(capsule).device) == [2, 1]
+    assert inside(capsule).data != pointer(shared)
+    queue.put([Foreign(shared)])
+    assert values(queue.peek(1)[0]) == [1, 2]

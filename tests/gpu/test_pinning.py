@@ -1,0 +1,108 @@
+"""Host memory near a GPU, against the double of the driver."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy
+import pytest
+from python.support import Peer, address, filled, reader_of, until, until_memory_returns
+
+import tstage
+
+from .driver import MIB, Stream, cuda, distinct, is_pinned, values, with_double
+
+NEAR = "near:gpu:0@0"
+
+
+@with_double
+def test_a_consumer_pins_each_region_once_and_unpins_it_when_it_leaves(broker):
+    with broker.connect(device=NEAR) as client:
+        queue = client.queue("q", ["uint8"])
+        for number in range(20):
+            queue.put([filled(client, number, MIB, "uint8")])
+            assert cuda().double_pins_made() == min(number, 1)
+            (tensor,) = queue.get()
+            assert (tensor.device, tensor.__dlpack_device__()) == (client.device, (1, 0))
+            assert is_pinned(address(tensor))
+            assert distinct(tensor.to("gpu:0")) == [number]
+            del tensor
+        assert is_pinned(address(client.variable("v", 4, "uint8")))
+    assert cuda().double_pins() == 0
+
+
+@with_double
+def test_producers_fill_pinned_tensors_without_starting_cuda(broker):
+    with broker.connect(device=NEAR) as client:
+        queue = client.queue("q", ["int64"])
+        queue.put([0])
+        queue.get()
+        # The double aborts a forked child that calls it.
+        Peer(lambda: queue.put([filled(client, 1)])).finish()
+        spawned = (
+            "import pickle, sys; q = pickle.load(sys.stdin.buffer); q.put([2]);"
+            "assert 'libdriver' not in open('/proc/self/maps').read()"
+        )
+        subprocess.run([sys.executable, "-c", spawned], input=pickle.dumps(queue), check=True)
+        assert Peer(lambda: values(queue.peek(0)[0])).finish() == [1] * 4
+        assert [values(queue.get()[0]) for _ in range(2)] == [[1] * 4, 2]
+
+
+def copies_see_their_own_batch(broker, stream, gpu):
+    with broker.connect(device=NEAR) as client:
+        feed = client.feed("f", ["uint8"], ephemeral=True)
+        reader = reader_of(feed)
+        targets = [client.empty(MIB // 8, "uint8", device=f"gpu:{gpu}") for _ in range(12)]
+        stream.stall()
+        for number, target in enumerate(targets):
+            feed.put([numpy.full(MIB // 8, number, "uint8")])
+            (batch,) = reader.get_next()
+            stream.copy(target, address(batch))
+            del batch
+        stream.resume()
+        assert [distinct(target) for target in targets] == [[number] for number in range(12)]
+        del targets, target
+        until_memory_returns(client)
+
+
+@with_double
+def test_a_pinned_buffer_is_not_reused_during_an_asynchronous_copy(broker):
+    copies_see_their_own_batch(broker, Stream(default=True), 0)
+    copies_see_their_own_batch(broker, Stream(), 0)
+    copies_see_their_own_batch(broker, Stream(1), 1)
+
+
+@with_double(release="older")
+def test_a_pinned_buffer_is_not_reused_early_with_a_driver_that_has_no_context_events(broker):
+    copies_see_their_own_batch(broker, Stream(), 0)
+
+
+@with_double
+def test_the_neighbours_of_a_pinned_tensor_are_protected_too(client):
+    client.empty(8, "uint8")._pin(0)
+    target, neighbour = client.empty(8, "uint8", device="gpu:0"), filled(client, 4, 8, "uint8")
+    stream = Stream()
+    stream.stall()
+    stream.copy(target, address(neighbour))
+    del neighbour
+    for _ in range(20):
+        filled(client, 9, 8, "uint8")
+    stream.resume()
+    assert distinct(target) == [4]
+
+
+@with_double
+def test_a_failure_to_pin_is_not_fatal_and_shows_in_the_status(broker):
+    cuda().double_refuse_pins()
+    with broker.connect(device=NEAR) as client:
+        queue = client.queue("q", ["int64"])
+        for number in range(3):
+            queue.put([number])
+            (tensor,) = queue.get()
+            assert values(tensor.to("gpu:0")) == number
+        assert cuda().double_pins_made() == 1
+        until(lambda: sum(each["pin_failures"] for each in client.status()["clients"]) == 1)
+        with pytest.raises(tstage.ResourceExhausted, match="does not pin"):
+            tensor._pin(0)
+        with pytest.raises(tstage.InvalidArgument, match="sees 3 GPUs"):
+            tensor._pin(3)
