@@ -3,7 +3,7 @@ project(
   'c',
   version: '0.1.0',
   meson_version: '>=0.61',
-  default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized', 'b_ndebug=false'],
+  default_options: ['c_std=c11', 'warning_level=2', 'optimization=3', 'debug=true'],
 )
 
 cc = meson.get_compiler('c')
@@ -16,6 +16,7 @@ add_project_arguments(
     '-Wmissing-prototypes',
     '-Wformat=2',
     '-Wvla',
+    '-fno-semantic-interposition',
   ),
   language: 'c',
 )

@@ -84,9 +84,13 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *queue,
     shm_side_count(op, queue, &shared->in, 1, bytes);
     shm_txn_trigger(op, &ring.block->self, &ring.rte->prod.tail);
     SHM_CRASH_POINT("queue.staged");
+    uint32_t tail = ring.rte->prod.head;
     rte_ring_enqueue_elem_finish(ring.rte, &head, sizeof(head), 1);
     SHM_CRASH_POINT("queue.enqueued");
-    shm_store(&shared->in.queue.tail, ring.rte->prod.tail);
+    shm_store(&shared->in.queue.tail, tail);
+    shm_habit.table[0] = &ring.rte->prod;
+    shm_habit.table[1] = &ring.rte->cons;
+    shm_habit.table[2] = shm_ring_slot(&ring, tail);
     return SHM_OK;
 }
 
@@ -94,6 +98,7 @@ enum shm_status shm_queue_put(struct shm_op *op, const struct shm_handle *queue,
                               const struct shm_tuple *tuple)
 {
     struct shm_object *shared = queue->shared;
+    shm_will_write(&shared->readable);
     shm_ref head = shm_block_ref(shm_tuple_head(tuple));
     enum shm_status status = shm_update_begin(op, queue, &shared->in);
     if (status == SHM_OK)

@@ -4,6 +4,8 @@
 /* Coprime with SHM_LANES, and not 1, which would move a thread onto the next client's lane. */
 #define LANE_STRIDE 27
 
+_Thread_local struct shm_habit shm_habit;
+
 /* How far contention has moved this thread from its client's lane. */
 static _Thread_local uint32_t lane_shift;
 

@@ -7,7 +7,8 @@
 
 #define SHM_OBJECT_ID_MASK ((UINT64_C(1) << 53) - 1) /* exact in any JSON reader */
 
-/* An unused line, which keeps a CPU's next-line prefetch off the line that another CPU is writing. */
+/* An unused line, which keeps a CPU's next-line prefetch off the line that another CPU is writing.
+ */
 #define SHM_GUARD _Alignas(SHM_LINE) char guard[SHM_LINE]
 
 /* Where tuples enter or leave. A queue locks each side by itself. A map or a feed locks only `in`,
@@ -22,8 +23,8 @@ struct shm_side {
         struct {
             shm_word ring;
             shm_word rings_left; /* how many the consumers have drained and freed */
-        shm_word tail; /* a hint: this side's place in its ring */
- } queue;
+            shm_word tail;       /* a hint: this side's place in its ring */
+        } queue;
         struct {
             shm_word ready; /* the roots of two tries */
             shm_word incomplete;
@@ -39,15 +40,15 @@ struct shm_side {
             shm_word tickets;
             shm_word token_expiry;
         } mutex;
- };
- SHM_GUARD;
+    };
+    SHM_GUARD;
 };
 
 struct shm_signal {
     _Alignas(SHM_LINE) struct shm_event event;
     shm_word slept_ns;
     shm_word latest; /* a hint: the tuple of the last put */
- SHM_GUARD;
+    SHM_GUARD;
 };
 
 /* The body of an object's block. Its definition follows, after the readers if it is a feed.
@@ -62,7 +63,7 @@ struct shm_object {
     shm_word value; /* a variable's tensor */
     shm_word foreign_uses;
     _Atomic uint32_t rings_published; /* see queue.c */
- SHM_GUARD;
+    SHM_GUARD;
 
     struct shm_side in, out;
     struct shm_signal readable, writable;
@@ -150,12 +151,14 @@ static inline bool shm_had_room(const struct shm_handle *object, uint64_t tuples
     const struct shm_side *in = &object->shared->in;
     uint64_t capacity = object->definition.capacity;
     uint64_t limit = object->definition.memory_limit;
-    return (!capacity || !tuples || shm_load(&in->tuples) - shm_load(&in->tuples_out) + tuples <= capacity) &&
+    return (!capacity || !tuples ||
+            shm_load(&in->tuples) - shm_load(&in->tuples_out) + tuples <= capacity) &&
            (!limit || shm_load(&in->bytes) - shm_load(&in->bytes_out) + bytes <= limit);
 }
 
 /* Whether the limits admit this many more ready tuples and bytes. The consumers' line is read only
- * when an old sight of it says no; committed counters never fall, so that sight needs no journal. */
+ * when an old sight of it says no; committed counters never fall, so that sight needs no journal.
+ */
 static inline bool shm_has_room(const struct shm_handle *object, uint64_t tuples, uint64_t bytes)
 {
     struct shm_object *shared = object->shared;
@@ -172,14 +175,23 @@ static inline void shm_notify_tuple(const struct shm_handle *object, shm_ref hea
     shm_event_notify(&object->shared->readable.event);
 }
 
-/* For a reader that has just been notified: fetches the likely tuple while it finds the real one. */
+/* For a reader that has just been notified: fetches the likely tuple while it finds the real one,
+ * and what it is likely to write next. */
 static inline void shm_expect_tuple(const struct shm_space *space, const struct shm_handle *object)
 {
-    struct shm_block *block = shm_address(space, shm_load(&object->shared->readable.latest), SHM_UNIT);
+    struct shm_block *block =
+        shm_address(space, shm_load(&object->shared->readable.latest), SHM_UNIT);
     if (block) {
         shm_will_write(&block->owner);
         shm_will_read(shm_block_payload(block));
     }
+    const struct shm_block *next = shm_habit.block;
+    if (next) {
+        shm_will_write(&next->owner);
+        shm_will_write(next + 1);
+    }
+    for (int i = 0; i < 3; i++)
+        shm_will_write(shm_habit.table[i]);
 }
 
 static inline void shm_notify_room(const struct shm_handle *object)

@@ -41,6 +41,14 @@ struct shm_want {
 
 #define SHM_MAX_LOOSE (TSTAGE_MAX_COMPONENTS + 4)
 
+/* The lines that this thread wrote in its latest allocation and put. A stage of a pipeline answers
+ * a tuple by doing the same again, so a reader that wakes fetches these along with the tuple. */
+struct shm_habit {
+    const void *block;
+    const volatile void *table[3];
+};
+extern _Thread_local struct shm_habit shm_habit;
+
 struct shm_op {
     struct shm_space *space;
     uint32_t place; /* where to allocate what the operation needs for itself */
