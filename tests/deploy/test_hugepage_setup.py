@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 from cli.shell import NOBODY, ROOT, as_user, in_own_mounts, needs, needs_root, run
+from memory.support import MIB, Pool
 
 SCRIPT = ROOT / "deploy/hugepages"
-POOL = Path("/sys/kernel/mm/hugepages/hugepages-2048kB")
+PAGES = Pool(2 * MIB)
+POOL = PAGES.folder
 NODE_POOL = Path("/sys/devices/system/node/node0/hugepages/hugepages-2048kB")
 
 pytestmark = [
@@ -16,26 +18,22 @@ pytestmark = [
 ]
 
 
-def settings():
-    return [(POOL / name).read_text() for name in ("nr_hugepages", "nr_overcommit_hugepages")]
-
-
 @pytest.fixture
 def as_administrator(public):
     """Runs a script, in which `show` prints how many pages the pool has gained."""
-    before = settings()
+    before = PAGES.settings()
     try:
-        (POOL / "nr_hugepages").write_text(before[0])
+        (POOL / "nr_hugepages").write_text(str(before[0]))
     except OSError as error:
         pytest.skip(f"the pools cannot be changed here: {error}")
     prelude = f"""
         mount -t tmpfs none /run
         hugepages=$1
-        show() {{ echo "gained $(($(<{POOL}/nr_hugepages) - {int(before[0])}))"; }}
+        reserved() {{ echo $(($(<{POOL}/nr_hugepages) - $(<{POOL}/surplus_hugepages))); }}
+        show() {{ echo "gained $(($(reserved) - {before[0]}))"; }}
     """
     yield lambda script, **options: in_own_mounts(prelude + script, SCRIPT, cwd=public, **options)
-    (POOL / "nr_hugepages").write_text(before[0])
-    (POOL / "nr_overcommit_hugepages").write_text(before[1])
+    PAGES.restore(before)
 
 
 def gains(done):
@@ -46,15 +44,16 @@ def gains(done):
 @pytest.mark.parametrize("where", ["", "--node 0"])
 def test_second_run_adds_nothing_and_undo_restores_what_others_had(as_administrator, where):
     done = as_administrator(f"""
-        echo $(($(<{POOL}/nr_hugepages) + 3)) >{POOL}/nr_hugepages
+        echo $(($(reserved) + 3)) >{POOL}/nr_hugepages
         echo 11 >{POOL}/nr_overcommit_hugepages
         for size in 16M 16MiB '0.03 g' 3m; do "$hugepages" {where} "$size"; show; done
+        grep -qx 11 {POOL}/nr_overcommit_hugepages
         "$hugepages" --undo --dry-run; show
         "$hugepages" --undo; show
         "$hugepages" --undo; show
     """)
     assert gains(done) == [11, 11, 19, 5, 5, 3, 3]
-    assert settings()[1] == "11\n"
+    assert PAGES.settings()[1] == 11
     assert done.stdout.count("nothing to undo") == 1
 
 
@@ -86,9 +85,9 @@ def test_busy_mount_stops_the_undo_which_can_be_repeated(as_administrator):
 
 @needs_root
 def test_folder_with_files_is_not_hidden_by_a_mount(as_administrator):
-    before = settings()
+    before = PAGES.settings()
     assert "not an empty folder" in as_administrator('"$hugepages" --mount bin 4M', status=1).stderr
-    assert settings() == before
+    assert PAGES.settings() == before
 
 
 @needs_root
@@ -108,11 +107,11 @@ def test_shortfall_is_reported_with_the_numbers(as_administrator):
 
 
 def test_dry_run_shows_the_changes_and_makes_none(tmp_path):
-    before = settings()
+    before = PAGES.settings()
     plan = run(SCRIPT, "--dry-run", "--mount", tmp_path / "pages", "64M").stdout
     assert re.search(r"^\+ hugeadm .*--pool-pages-min 2048K:\d+$", plan, re.M)
     assert "+ mount -t hugetlbfs -o pagesize=2M," in plan
-    assert settings() == before
+    assert PAGES.settings() == before
     assert list(tmp_path.iterdir()) == []
 
 

@@ -18,7 +18,6 @@ import pytest
 from cli.shell import NOBODY, PATIENCE, ROOT, as_user, in_own_mounts, needs, needs_root, run
 
 DEPLOY = ROOT / "deploy"
-POOL = Path("/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages")
 
 
 @pytest.fixture
@@ -220,9 +219,9 @@ def test_images_entry_point_turns_healthy_and_stops_as_pid_1(host, spawn):
     assert engine.wait(PATIENCE) == 0
 
 
-@needs("kubernetes-validate")
 def test_manifests_match_the_kubernetes_schema():
-    done = run("kubernetes-validate", "--strict", *(DEPLOY / "kubernetes").iterdir())
+    validator = [sys.executable, "-m", pytest.importorskip("kubernetes_validate").__name__]
+    done = run(*validator, "--strict", *(DEPLOY / "kubernetes").iterdir())
     assert done.stdout.count("passed") == 2
 
 
@@ -233,22 +232,10 @@ def pod_of(manifest):
     ]
 
 
-@pytest.fixture
-def hugepage_volume(host):
-    before = POOL.read_text()
-    try:
-        POOL.write_text(str(int(before) + 256))
-    except OSError as error:
-        pytest.skip(f"no huge pages can be reserved here: {error}")
-    try:
-        run(*host, "mount", "-t", "hugetlbfs", "-o", "mode=777", "none", "/var/lib/tstage")
-        yield
-    finally:
-        POOL.write_text(before)
-
-
 @needs_root
-def test_sample_job_trains_on_the_daemonsets_broker(host, hugepage_volume, spawn, dataset):
+def test_sample_job_trains_on_the_daemonsets_broker(reserve, host, spawn, dataset):
+    reserve(64)
+    run(*host, "mount", "-t", "hugetlbfs", "-o", "mode=777", "none", "/var/lib/tstage")
     daemon = pod_of("daemonset.yaml")
     (setup,), (broker,) = daemon["initContainers"], daemon["containers"]
     inside = [*host, *as_user(daemon["securityContext"]["runAsUser"])]
