@@ -272,6 +272,8 @@ static void add_all_clients(struct grid *grid, struct grid *waits, const struct 
         grid_add(grid, "%s", user_word(number_at(client, "uid")).text);
         grid_add(grid, "%s", size_word(number_at(client, "bytes_held")).text);
         grid_add(grid, "%s", duration_word(number_at(client, "connected_s")).text);
+        grid_add(grid, "%s", text_at(client, "device"));
+        grid_add(grid, "%s", *text_at(client, "cpus") ? text_at(client, "cpus") : "-");
         if (flag_at(client, "waiting_for_memory")) {
             add_client(waits, page, json_object_get(client, "id"));
             grid_add(waits, "memory");
@@ -330,7 +332,8 @@ static void print_container(const struct page *page)
     struct grid mutexes = grid_new("llr", "MUTEX", "HOLDER", "WAITERS");
     struct grid variables = grid_new("llrl", "VARIABLE", "TYPE", "BYTES", "TEMPORARY");
     struct grid placed = grid_new("lllr", "PLACED", "DEVICE", "COLOCATION", "VIOLATIONS");
-    struct grid clients = grid_new("llrr", "CLIENT", "USER", "HOLDS", "CONNECTED");
+    struct grid clients =
+        grid_new("llrrll", "CLIENT", "USER", "HOLDS", "CONNECTED", "DEVICE", "CPUS");
 
     const char *name;
     json_t *object;

@@ -84,7 +84,7 @@ def test_status_shows_fill_pages_and_who_holds_memory_and_locks(client):
     assert_row(page, me, "train", "0/1", "2", "3")
     assert_row(page, "guard", me, "0")
     assert_row(page, "weights", "float32:10x784", "31K", "no")
-    assert_row(page, me, r"\S+", "3M", r"\S+s")
+    assert_row(page, me, r"\S+", "3M", r"\S+s", "host", r"\d[\d,-]*")
     assert re.search(r"mapped in (4K|16K|64K|2M) \w+ pages on ", page)
 
 

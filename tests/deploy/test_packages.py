@@ -111,7 +111,8 @@ def test_main_job_runs_from_the_wheel(wheel, dataset, tmp_path):
 
 
 @needs("git")
-def test_main_job_runs_after_pip_install_from_git(dataset, tmp_path):
+def test_main_job_runs_after_pip_install_from_git(dataset, tmp_path, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-O0")  # compiles sooner; the wheel is the optimised build
     if not (ROOT / ".git").exists():
         pytest.skip("this is no git checkout")
     # A repository of the files as they are now, committed or not.
