@@ -209,3 +209,19 @@ CASE(node_short_of_hugetlb_pages_is_an_error_with_the_command_under_pages_huge)
     reserve_huge_pages(1, 5);
     expect_placed(client, 9 * MIB, 1, "hugetlb");
 }
+
+CASE(pci_device_on_node_1_resolves_to_node_1)
+{
+    EXPECT(strcmp(read_file("/sys/bus/pci/devices/0000:a1:00.0/device"), "0x0005\n") == 0);
+    EXPECT(topology_node_of_pci("0000:a1:00.0") == 1);
+    EXPECT(topology_node_of_pci("00000000:A1:00.0") == 1);
+    EXPECT(topology_node_of_gpu("0000:A1:00.0", 0) == 1);
+}
+
+CASE(pci_device_without_a_node_is_not_taken_to_be_on_node_0)
+{
+    EXPECT(strcmp(read_file("/sys/bus/pci/devices/0000:00:00.0/numa_node"), "-1\n") == 0);
+    EXPECT(topology_node_of_gpu("0000:00:00.0", -1) == DEVICE_NO_NODE);
+    EXPECT(topology_node_of_gpu("0000:00:00.0", 1) == 1);
+    EXPECT(topology_node_of_pci("0000:ee:00.0") == DEVICE_NO_NODE);
+}
