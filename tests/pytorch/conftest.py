@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -79,7 +80,13 @@ class Job:
 
     def kill_group(self):
         if self.process.exitcode is None:
+            os.killpg(self.process.pid, signal.SIGSTOP)
+            pids = [self.process.pid, *(process.pid for process in self.descendants())]
             os.killpg(self.process.pid, signal.SIGKILL)
+            # LLVM's OpenMP makes this file at every fork. Killed half way, it leaves it empty, and
+            # the next process to load torch under that pid dies of SIGBUS.
+            for pid in pids:
+                Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}").unlink(missing_ok=True)
         self.process.join()
         self._pipe.close()
 

@@ -201,7 +201,7 @@ def test_default_collate_stacks_awkward_samples_as_torch_does(size):
 def test_samples_that_cannot_be_stacked_get_torchs_type_of_error(make, size):
     def error_of(loader_class):
         dataset = kit.Made(lambda index: make(size, index), 2)
-        with pytest.raises(Exception, match="DataLoader worker") as caught:
+        with pytest.raises(Exception, match=r"Caught .* in DataLoader worker") as caught:
             list(loader_class(dataset, batch_size=2, num_workers=1, collate_fn=default_collate))
         traceback.clear_frames(caught.tb)
         return caught.type

@@ -66,11 +66,15 @@ class Stacker:
         if not is_plain(first):
             return _internals.torch_collate_tensors(samples, **options)
         shape, dtype, size = first.shape, first.dtype, first.nbytes
-        batch = first.new_empty(0)
         if size * len(samples) < LARGE:
-            return torch.stack(samples, out=batch.resize_(len(samples), *shape))  # type: ignore[arg-type]
+            # Torch stacks into a row-major tensor of the first sample's dtype, which is slower and
+            # seldom makes a difference.
+            batch = torch.stack(samples)  # type: ignore[arg-type]
+            if batch.dtype is dtype and batch.is_contiguous() and is_plain(batch):
+                return batch
 
         storage = self._new_bytes(size * len(samples)).untyped_storage()
+        batch = first.new_empty(0)
         batch.set_(storage, 0, (len(samples), *shape))  # type: ignore[call-overload]
         buffer = _buffers.get(batch.data_ptr())
         if buffer is None or not all(
