@@ -87,7 +87,7 @@ void container_remove(struct container *container)
 
 void container_free(struct container *container, bool erase)
 {
-    if (erase)
+    if (erase && !container->removed)
         store_erase_container(container);
     EACH_SAFELY (struct member, member, &container->members)
         member_free(member);

@@ -67,10 +67,12 @@ static void read_command(struct member *member)
 /* The lowest, so that a new client finds the warm lane of the last to leave. */
 static uint32_t free_slot(const struct container *container)
 {
-    uint32_t slot = 1;
-    while (slot < SHM_SLOTS && shm_set_has(&container->taken_slots, slot))
-        slot++;
-    return slot;
+    for (uint32_t word = 0; word < SHM_SLOTS / 64; word++) {
+        uint64_t taken = shm_load(&container->taken_slots.words[word]) | (word == 0);
+        if (~taken)
+            return word * 64 + (uint32_t)__builtin_ctzll(~taken);
+    }
+    return SHM_SLOTS;
 }
 
 static struct member *admit(struct container *container, struct answer *answer)

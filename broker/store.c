@@ -191,7 +191,18 @@ void store_erase_container(const struct container *container)
     if (renameat(folder, record.text, folder, tombstone.text) < 0)
         unlinkat(folder, record.text, 0);
     SHM_CRASH_POINT("container.unrecorded");
-    store_finish_removal(container->instance);
+    /* Listing the folder takes time in proportion to all containers, so it is kept for files that
+     * the broker may not know of: refused ones, and one that is being filled for a member. */
+    if (container->refusal || !TAILQ_EMPTY(&container->members)) {
+        store_finish_removal(container->instance);
+        return;
+    }
+    const struct region *region;
+    TAILQ_FOREACH (region, &container->regions, link)
+        store_erase_region(container, region->number);
+    /* A creation may have been interrupted. */
+    store_erase_region(container, SHM_ROOT_REGION);
+    unlinkat(folder, tombstone.text, 0);
 }
 
 /* A client proves to a later broker that it lives by keeping this descriptor, which locks its
