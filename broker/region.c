@@ -89,8 +89,11 @@ int region_begin(struct container *container, const struct region_plan *plan, st
                                   : create_memfd(container, plan->hugetlb);
     struct region *region =
         fd >= 0 ? region_new(container, plan->number, fd, plan->bytes, plan->hugetlb) : NULL;
-    if (!region)
-        return errno;
+    if (!region) {
+        int cause = errno;
+        store_erase_region(container, plan->number);
+        return cause;
+    }
     region->place = plan->place;
     region->pools = plan->pools;
     if (shm_place_is_gpu(plan->place))

@@ -1,5 +1,6 @@
 """A broker that a test can kill and start again, and ways to see what it holds."""
 
+import contextlib
 import hashlib
 import mmap
 import os
@@ -119,6 +120,24 @@ def assert_works(client):
         queue.put([7])
         assert first(queue.get(timeout=0)) == 7
     client.check(timeout=PATIENCE)
+
+
+def leave_a_child(fork=os.fork):
+    """Returns the pid of a child that sleeps until it is killed."""
+    child = fork()
+    while child == 0:
+        signal.pause()
+    return child
+
+
+@contextlib.contextmanager
+def orphaning(parent):
+    """Yields a way to kill a Peer alone. The child that it has reported is killed afterwards."""
+    child = parent.result()
+    try:
+        yield lambda: os.kill(parent.pid, signal.SIGKILL)
+    finally:
+        os.kill(child, signal.SIGKILL)
 
 
 def region_files(store):

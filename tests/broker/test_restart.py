@@ -19,7 +19,7 @@ from python.support import (
 
 import tstage
 
-from .support import MIB, assert_works, first, refusal, region_files
+from .support import MIB, assert_works, first, leave_a_child, orphaning, refusal, region_files
 from .wire import Ask, Status
 
 LARGE = 3 * MIB // 8  # elements of a tensor that needs a region of its own
@@ -183,19 +183,12 @@ def test_a_dead_client_of_the_last_broker_is_reaped(durable, peer, when):
 def test_a_dead_client_of_the_last_broker_is_reaped_while_its_child_lives(durable, peer):
     def parent():
         _lock = durable.connect().mutex("turn").lock()
-        child = os.fork()
-        while child == 0:
-            signal.pause()
-        yield child
+        yield leave_a_child()
 
-    process = peer(parent)
-    child = process.result()
-    try:
+    with orphaning(peer(parent)) as kill_parent:
         durable.restart()
-        os.kill(process.pid, signal.SIGKILL)
+        kill_parent()
         assert durable.connect().mutex("turn").lock(timeout=PATIENCE).owner_died
-    finally:
-        os.kill(child, signal.SIGKILL)
 
 
 @on_tmpfs

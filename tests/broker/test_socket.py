@@ -14,7 +14,7 @@ from python.support import PATIENCE, filled, in_thread, names, stopped, until
 
 import tstage
 
-from .support import TSTAGED, assert_works, refusal
+from .support import TSTAGED, assert_works, leave_a_child, orphaning, refusal
 from .wire import REPLY, Ask, Status, Wire, request
 
 
@@ -232,18 +232,11 @@ def assert_reaped(client):
 def test_a_dead_parent_is_noticed_while_its_child_lives(daemon, peer, fork):
     def parent():
         _held = hold_things(daemon)
-        child = os.fork() if fork == "with handlers" else ctypes.PyDLL(None)._Fork()
-        while child == 0:
-            signal.pause()
-        yield child
+        yield leave_a_child(os.fork if fork == "with handlers" else ctypes.PyDLL(None)._Fork)
 
-    process = peer(parent)
-    child = process.result()
-    try:
-        os.kill(process.pid, signal.SIGKILL)
+    with orphaning(peer(parent)) as kill_parent:
+        kill_parent()
         assert_reaped(daemon.connect())
-    finally:
-        os.kill(child, signal.SIGKILL)
 
 
 def test_exec_is_a_departure_though_the_process_lives(daemon, peer):

@@ -148,7 +148,7 @@ static void step(struct client *client, uint64_t action, struct input *input)
         send_request(client, SHM_ASK_CREATE, input);
         break;
     default:
-        send_request(client, (uint32_t)(SHM_ASK_STATUS + (action - 6) % SHM_TELL_GOODBYE), input);
+        send_request(client, (uint32_t)(SHM_ASK_STATUS + action - 6), input);
     }
 }
 
@@ -171,7 +171,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         send_request(&clients[0], SHM_ASK_ATTACH, &(struct input){data, 0});
     for (int steps = 0; input.left > 0 && steps < MAX_STEPS; steps++) {
         uint64_t choice = take(&input, 1);
-        step(&clients[choice / 32 % 4 % CLIENTS], choice % 32 % 20, &input);
+        step(&clients[choice / 32 % 4 % CLIENTS], choice % 32 % 22, &input);
     }
     for (int i = 0; i < CLIENTS; i++)
         close(clients[i].fd);
