@@ -37,12 +37,11 @@ static bool parse_node(const char *digits, struct device *out, struct device_pro
 
 bool device_parse(const char *text, struct device *out, struct device_problem *problem)
 {
-    char name[80];
+    char name[80] = "";
     size_t length = 0;
     for (; *text && length < sizeof(name) - 1; text++)
         if (!isspace((unsigned char)*text))
             name[length++] = (char)tolower((unsigned char)*text);
-    name[length] = '\0';
 
     if (strcmp(name, "host") == 0) {
         *out = device_of_node(DEVICE_NO_NODE);

@@ -12,7 +12,7 @@ device_lib = static_library(
     'gpu_node.c',
     'topology.c',
   ),
-  dependencies: [dependency('dl'), threads_dep],
+  dependencies: [cc.find_library('dl'), threads_dep],
   include_directories: device_includes,
   gnu_symbol_visibility: 'hidden',
   pic: true,

@@ -86,15 +86,15 @@ class Stream:
                 assert cuda().cuStreamCreate(ctypes.byref(self._handle), 1) == 0
         self.cuda_stream = self._handle.value or 0
 
-    def _call(self, function, *numbers):
+    def call(self, function, *numbers):
         with context_of(self._gpu):
             assert function(*map(ctypes.c_uint64, numbers), self._handle) == 0
 
     def fill(self, tensor, byte):
-        self._call(cuda().cuMemsetD8Async, pointer(tensor), byte, tensor.nbytes)
+        self.call(cuda().cuMemsetD8Async, pointer(tensor), byte, tensor.nbytes)
 
     def copy(self, target, source_address):
-        self._call(cuda().cuMemcpyAsync, pointer(target), source_address, target.nbytes)
+        self.call(cuda().cuMemcpyAsync, pointer(target), source_address, target.nbytes)
 
     def stall(self, stalled=True):
         with context_of(self._gpu):

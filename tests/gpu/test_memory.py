@@ -248,3 +248,28 @@ def test_gpu_memory_is_exported_by_dlpack_and_never_as_a_buffer(client):
     assert inside(capsule).data != pointer(shared)
     queue.put([Foreign(shared)])
     assert values(queue.peek(1)[0]) == [1, 2]
+
+
+@with_double
+def test_in_c_a_release_waits_only_for_the_stream_that_was_named(client):
+    library = ctypes.CDLL(f"{os.environ['TSTAGE_BUILD']}/libclient/libtstage.so")
+    library.tstage_tensor_data.restype = ctypes.c_uint64
+    # A scalar of TSTAGE_UINT8, and options of 24 bytes that name a device.
+    spec = (ctypes.c_int32 * 18)(6, 0)
+    device = ctypes.create_string_buffer(b"gpu:0")
+    options = (ctypes.c_uint64 * 3)(24, ctypes.addressof(device))
+    connected, streams = ctypes.c_void_p(), [Stream(), Stream()]
+    assert library.tstage_connect(None, ctypes.byref(connected)) == 0
+    for stream in streams:
+        tensor = ctypes.c_void_p()
+        assert library.tstage_tensor_alloc(connected, spec, options, ctypes.byref(tensor)) == 0
+        assert library.tstage_tensor_gpu(tensor) == 0
+        assert library.tstage_tensor_set_stream(tensor, ctypes.c_void_p(stream.cuda_stream)) == 0
+        stream.stall()
+        stream.call(cuda().cuMemsetD8Async, library.tstage_tensor_data(tensor), 1, 1)
+        library.tstage_tensor_release(tensor)
+    assert bytes_in_use(client) == 2
+    for left, stream in zip((1, 0), reversed(streams), strict=True):
+        stream.resume()
+        until(lambda left=left: bytes_in_use(client) == left)
+    library.tstage_close(connected)
