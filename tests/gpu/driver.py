@@ -20,10 +20,10 @@ GPU_BYTES = 256 << 20
 MIB = 1 << 20
 
 
-def with_double(test=None, *, release="current", **variables):
+def with_double(test=None, *, release="current", wrapper=(), **variables):
     """The test takes `broker` or `client` or both, which start in that process too."""
     if test is None:
-        return functools.partial(with_double, release=release, **variables)
+        return functools.partial(with_double, release=release, wrapper=wrapper, **variables)
 
     def run(tmp_path):
         if "TSTAGE_BUILD" not in os.environ:
@@ -35,12 +35,14 @@ def with_double(test=None, *, release="current", **variables):
         module = f"gpu.{Path(inspect.getfile(test)).stem}"
         code = f"import {module} as m, gpu.driver as d; d.main(m.{test.__name__}.body)"
         done = subprocess.run(
-            [sys.executable, "-X", "faulthandler", "-c", code],
+            [*wrapper, sys.executable, "-X", "faulthandler", "-c", code],
             env=environment,
             capture_output=True,
             text=True,
             timeout=120,
         )
+        if done.returncode == 77 or done.stderr.startswith("unshare:"):
+            pytest.skip(f"no mount namespace for a mock of sysfs: {done.stderr}")
         assert done.returncode == 0, done.stderr
 
     run.body = test

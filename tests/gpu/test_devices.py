@@ -78,15 +78,35 @@ def test_reordered_partial_and_uuid_lists_of_visible_gpus_resolve(client):
 
 @with_double
 def test_a_gpu_of_unknown_node_goes_on_the_only_node_or_takes_an_override(client):
-    if SEVERAL_NODES:
-        with pytest.raises(tstage.InvalidArgument, match=r"unknown.*near:gpu:1@NODE"):
-            client.empty(4, "uint8", device="near:gpu:1")
-    else:
+    if not SEVERAL_NODES:
         assert client.empty(4, "uint8", device="near:gpu:1").device == f"near:gpu:{UUIDS[1]}@0"
     assert client.empty(4, "uint8", device="near:gpu:1@0").device == f"near:gpu:{UUIDS[1]}@0"
     with pytest.raises(tstage.InvalidArgument, match="no memory on node 1000"):
         client.empty(4, "uint8", device="near:gpu:1@1000")
     assert cuda().double_contexts() == 0
+
+
+ON_TWO_NODES = """
+mount -t tmpfs none /sys/devices/system/node && mount -t tmpfs none /sys/bus/pci/devices || exit 77
+cd /sys/devices/system/node
+echo 0-1 | tee online >has_memory
+mkdir node0 node1 /sys/bus/pci/devices/fedc:a{0,1}:00.0
+echo 0-8190 >node0/cpulist
+echo 8191 >node1/cpulist
+echo 1 >/sys/bus/pci/devices/fedc:a0:00.0/numa_node
+echo -1 >/sys/bus/pci/devices/fedc:a1:00.0/numa_node
+exec "$@"
+"""
+
+
+@with_double(wrapper=("unshare", "--map-root-user", "--mount", "bash", "-c", ON_TWO_NODES, "-"))
+def test_among_several_nodes_a_gpu_is_placed_by_its_address_and_never_by_a_guess(client):
+    with pytest.raises(tstage.ColocationError, match=f"is on near:gpu:{UUIDS[0]}@1.*of numa:0"):
+        client.queue("q", ["uint8"], device="near:gpu:0")
+    with pytest.raises(tstage.InvalidArgument, match=r"unknown.*near:gpu:1@NODE"):
+        client.queue("q", ["uint8"], device="near:gpu:1")
+    assert client.queue("q", ["uint8"], device="near:gpu:1@0").device.endswith("@0")
+    assert values(upload(client, [1], "gpu:1")) == [1]
 
 
 @with_double
