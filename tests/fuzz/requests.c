@@ -31,8 +31,8 @@ static void send_packet(struct client *client, const void *packet, size_t length
 {
     send(client->fd, packet, length, MSG_NOSIGNAL);
     harness_settle();
-    for (struct shm_reply reply;
-         (length = (size_t)recv(client->fd, &reply, sizeof(reply), 0)) == sizeof(reply);) {
+    struct shm_reply reply;
+    while (recv(client->fd, &reply, sizeof(reply), 0) == sizeof(reply)) {
         REQUIRE(memchr(reply.error, 0, sizeof(reply.error)));
         REQUIRE(reply.status == TSTAGE_OK || (reply.status < 0 && reply.error[0]));
         client->ref = reply.ref ? reply.ref : client->ref;
