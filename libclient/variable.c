@@ -10,7 +10,7 @@ static int value_of(tstage_object *variable, tstage_tensor **out)
     struct call call;
     call_init(&call, variable->client, variable, 0);
     shm_ref ref = shm_load(&variable->handle.shared->value);
-    status = CALL_RUN(&call, (block = shm_tensor_at(&call.op, ref)) ? SHM_OK : call.op.fault);
+    status = CALL_RUN(&call, (block = shm_tensor_at(&call.op, ref)) ? SHM_OK : shm_fault(&call.op));
     if (status == TSTAGE_OK)
         status = gpu_import_block(variable->client, block);
     if (status == TSTAGE_OK)

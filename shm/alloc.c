@@ -68,7 +68,7 @@ static enum shm_status recycle(struct shm_op *op, struct shm_class *list, struct
             *out = block;
     }
     if (!block)
-        return op->fault;
+        return shm_fault(op);
 
     /* Each of these stores is valid by itself, so they need no journal. */
     shm_store(&list->credit, credit);
@@ -91,7 +91,7 @@ static enum shm_status enlist(struct shm_op *op, struct shm_class *list, struct 
     } else {
         struct shm_block *last = shm_block_at(op, shm_load(&list->last));
         if (!last)
-            return op->fault;
+            return shm_fault(op);
         shm_store(&block->next, shm_load(&last->next));
         shm_txn_set(op, &last->self, &last->next, ref);
     }
@@ -196,7 +196,7 @@ static enum shm_status unlist(struct shm_op *op, struct shm_class *list, struct 
     while (shm_cells_next(op, &run))
         shm_txn_dispose(op, run.block);
     if (op->fault != SHM_OK)
-        return op->fault;
+        return shm_fault(op);
     if (run.block != block) {
         /* An extension starts its next life with no chain of its own. */
         for (uint32_t i = 0; i < op->loose_count; i++)
@@ -213,7 +213,7 @@ static enum shm_status sweep_list(struct shm_op *op, struct shm_class *list,
     uint64_t count = shm_load(&list->count);
     struct shm_block *previous = shm_block_at(op, shm_load(&list->last));
     if (!previous)
-        return op->fault;
+        return shm_fault(op);
 
     /* A count that is garbage must not make this go round for ever. Brent's method finds a block
      * that comes up twice, which none does in a sound list. */
@@ -222,7 +222,7 @@ static enum shm_status sweep_list(struct shm_op *op, struct shm_class *list,
         shm_ref ref = shm_load(&previous->next);
         struct shm_block *block = shm_block_at(op, ref);
         if (!block || block == landmark)
-            return block ? shm_damaged(op) : op->fault;
+            return block ? shm_damaged(op) : shm_fault(op);
         if ((visited & (visited - 1)) == 0)
             landmark = block;
         result->visited++;

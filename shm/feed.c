@@ -183,9 +183,11 @@ enum shm_status shm_feed_put(struct shm_op *op, const struct shm_handle *feed,
 {
     struct shm_object *shared = feed->shared;
     shm_ref head = shm_block_ref(shm_tuple_head(tuple));
- enum shm_status status = shm_update_begin(op, feed, &shared->in); if (status == SHM_OK) status = shm_update_end(op, &shared->in, put(op, feed, tuple));
+    enum shm_status status = shm_update_begin(op, feed, &shared->in);
     if (status == SHM_OK)
- shm_notify_tuple(feed, head);
+        status = shm_update_end(op, &shared->in, put(op, feed, tuple));
+    if (status == SHM_OK)
+        shm_notify_tuple(feed, head);
     return status;
 }
 

@@ -57,7 +57,7 @@ static void init_free_block(struct shm_block *block, shm_ref ref, uint64_t units
     shm_store(&block->link, 0);
     shm_store(&block->more_cells, 0);
     atomic_store_explicit(&block->held, 0, memory_order_relaxed);
- for (int i = 0; i < SHM_INLINE_CELLS; i++)
+    for (int i = 0; i < SHM_INLINE_CELLS; i++)
         atomic_store_explicit(&block->cells[i], 0, memory_order_relaxed);
 }
 
@@ -230,7 +230,7 @@ enum shm_status shm_heap_cut(struct shm_op *op, uint32_t number, uint64_t units,
             uint64_t found;
             struct shm_block *block = heap_block(op, &heap, ref, &found);
             if (!block)
-                return op->fault;
+                return shm_fault(op);
             if (found >= units) {
                 *out = block;
                 return split(op, &heap, block, found, units);
@@ -255,10 +255,10 @@ enum shm_status shm_heap_free(struct shm_op *op, struct shm_block *block)
     if (ref + units * SHM_UNIT < heap.end) {
         struct shm_block *after = heap_block(op, &heap, ref + units * SHM_UNIT, &other_units);
         if (!after)
-            return op->fault;
+            return shm_fault(op);
         if (shm_load(&after->owner) == SHM_OWNER_HEAP) {
             if (!bin_remove(op, &heap, after, other_units))
-                return op->fault;
+                return shm_fault(op);
             units += other_units;
         }
     }
@@ -269,13 +269,13 @@ enum shm_status shm_heap_free(struct shm_op *op, struct shm_block *block)
             return shm_damaged(op);
         if (shm_load(&before->owner) == SHM_OWNER_HEAP) {
             if (!bin_remove(op, &heap, before, other_units))
-                return op->fault;
+                return shm_fault(op);
             block = before;
             ref = before_ref;
             units += other_units;
         }
     }
-    return bin_insert(op, &heap, block, ref, units) ? SHM_OK : op->fault;
+    return bin_insert(op, &heap, block, ref, units) ? SHM_OK : shm_fault(op);
 }
 
 enum shm_status shm_heap_walk(struct shm_op *op, uint32_t number, shm_block_visitor *visit,

@@ -53,7 +53,7 @@ static enum shm_status extend(struct shm_op *op, struct shm_block *last)
     want.unextended = true;
     struct shm_block *extension = shm_block_take(op, want, SHM_BLOCK_CELLS);
     if (!extension)
-        return op->fault;
+        return shm_fault(op);
     shm_cell *cells = shm_block_body(extension);
     for (uint32_t i = 0; i < SHM_EXTENSION_CELLS; i++)
         atomic_store_explicit(&cells[i], 0, memory_order_relaxed);
@@ -79,14 +79,14 @@ enum shm_status shm_holders_reserve(struct shm_op *op, struct shm_block *block, 
                 return status;
         }
         if (!shm_cells_next(op, &run))
-            return op->fault == SHM_OK ? shm_damaged(op) : op->fault;
+            return shm_fault(op);
     }
 }
 
 shm_cell *shm_holders_add(struct shm_op *op, struct shm_block *block, uint16_t flags)
 {
- atomic_store_explicit(&block->held, 1, memory_order_relaxed);
- struct shm_cells run = shm_cells_first(block);
+    atomic_store_explicit(&block->held, 1, memory_order_relaxed);
+    struct shm_cells run = shm_cells_first(block);
     do {
         for (uint32_t i = 0; i < run.count; i++) {
             if (cell_value(&run.cells[i]) == 0) {
@@ -113,5 +113,5 @@ enum shm_status shm_holders_add_view(struct shm_op *op, struct shm_block *block,
     if (status != SHM_OK)
         return status;
     *out = shm_holders_add(op, block, SHM_CELL_VIEW);
-    return *out ? SHM_OK : op->fault;
+    return *out ? SHM_OK : shm_fault(op);
 }

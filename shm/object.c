@@ -37,7 +37,7 @@ enum shm_status shm_handle_load(struct shm_op *op, shm_ref ref, struct shm_handl
 {
     struct shm_block *block = shm_block_at(op, ref);
     if (!block)
-        return op->fault;
+        return shm_fault(op);
     uint64_t kind = shm_load(&block->key);
     uint64_t offset = definition_offset(kind);
     size_t fixed = shm_definition_size(0);

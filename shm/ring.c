@@ -21,7 +21,7 @@ enum shm_status shm_ring_create(struct shm_op *op, const struct shm_handle *obje
     struct shm_want want = shm_want_lasting(shm_ring_bytes(slots), op->place);
     struct shm_block *block = shm_block_take(op, want, SHM_BLOCK_RING);
     if (!block)
-        return op->fault;
+        return shm_fault(op);
     shm_ring_init(shm_block_payload(block), slots);
     shm_store(&block->nbytes, slots);
     shm_store(&block->link, 0);

@@ -38,11 +38,11 @@ static inline enum shm_status shm_ring_at(struct shm_op *op, shm_ref ref, struct
 {
     struct shm_block *block = shm_block_at(op, ref);
     if (!block)
-        return op->fault;
+        return shm_fault(op);
     uint32_t slots = (uint32_t)shm_load(&block->nbytes);
     struct rte_ring *rte = shm_address(op->space, ref + SHM_PAYLOAD_OFFSET, shm_ring_bytes(slots));
     if (!rte || shm_block_kind(block) != SHM_BLOCK_RING || slots == 0 || rte->size != slots ||
-        rte->mask != slots - 1 || rte->capacity != slots - 1 )
+        rte->mask != slots - 1 || rte->capacity != slots - 1)
         return shm_damaged(op);
     *out = (struct shm_ring){block, rte, slots};
     return SHM_OK;

@@ -28,7 +28,7 @@ static enum shm_status descend(struct shm_op *op, struct shm_trie_slot root, uin
             return leftmost && path->parent.word ? shm_damaged(op) : SHM_OK;
         struct shm_block *block = shm_block_at(op, ref & ~SHM_TRIE_NODE);
         if (!block)
-            return op->fault;
+            return shm_fault(op);
         path->neighbour = shm_load(&block->key);
         if (!(ref & SHM_TRIE_NODE)) {
             if (leftmost)
@@ -79,7 +79,7 @@ enum shm_status shm_trie_insert(struct shm_op *op, const struct shm_handle *map,
         return shm_damaged(op);
     struct shm_block *node = shm_block_take(op, shm_want_payload(0, op->place), SHM_BLOCK_NODE);
     if (!node)
-        return op->fault;
+        return shm_fault(op);
 
     uint64_t shift = (63 - (uint64_t)__builtin_clzll(difference)) / DIGIT_BITS * DIGIT_BITS;
     shm_word *slots = shm_trie_slots(node);

@@ -69,7 +69,7 @@ enum shm_status shm_tuple_load(struct shm_op *op, const struct shm_handle *objec
     for (shm_ref ref = head; ref;) {
         struct shm_block *part = shm_tensor_at(op, ref);
         if (!part)
-            return op->fault;
+            return shm_fault(op);
         /* Components that must increase also bound this loop. */
         uint64_t index = shm_load(&part->component);
         if (index >= object->definition.component_count || tuple->present >> index ||
@@ -130,7 +130,7 @@ enum shm_status shm_read_prepare(struct shm_op *op, const struct shm_handle *obj
         struct shm_cells run = shm_cells_first(read->tuple.parts[i]);
         while (shm_load(&run.block->more_cells))
             if (!shm_cells_next(op, &run))
-                return op->fault == SHM_OK ? shm_damaged(op) : op->fault;
+                return shm_fault(op);
     }
     SHM_EACH_COMPONENT (i, read->accepts ? read->wanted : 0) {
         shm_tensor_spec(read->tuple.parts[i], &read->refused);
@@ -170,7 +170,7 @@ enum shm_status shm_read_share(struct shm_op *op, struct shm_read *read)
     SHM_EACH_COMPONENT (i, read->wanted) {
         read->cells[i] = shm_holders_add(op, read->tuple.parts[i], 0);
         if (!read->cells[i])
-            return op->fault;
+            return shm_fault(op);
     }
     read->shared = read->wanted;
     return SHM_OK;

@@ -40,7 +40,8 @@ static inline bool shm_block_is_idle(struct shm_op *op, struct shm_block *block)
 {
     /* [idle] acquire: pairs with shm_block_release(). The owner is read first, because cells are
      * set only while there is one. */
-    return shm_load_acquire(&block->owner) == 0 && !(shm_block_was_held(block) && shm_any_cell_set(op, block, 0));
+    return shm_load_acquire(&block->owner) == 0 &&
+           !(shm_block_was_held(block) && shm_any_cell_set(op, block, 0));
 }
 
 static inline bool shm_block_has_readers(struct shm_op *op, struct shm_block *block)

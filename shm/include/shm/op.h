@@ -90,6 +90,12 @@ static inline enum shm_status shm_damaged(struct shm_op *op)
     return SHM_DAMAGED;
 }
 
+/* Why a function returned NULL or false; never SHM_OK. */
+static inline enum shm_status shm_fault(const struct shm_op *op)
+{
+    return op->fault == SHM_OK ? SHM_DAMAGED : op->fault;
+}
+
 static inline enum shm_status shm_refuse(struct shm_op *op, enum shm_status why, uint64_t detail)
 {
     op->detail = detail;
