@@ -23,7 +23,7 @@ static bool parse_node(const char *digits, struct device *out, struct device_pro
 {
     char *end;
     long node = strtol(digits, &end, 10);
-    if (!isdigit((unsigned char)digits[0]) || *end)
+    if (end == digits || *end || node < 0)
         return device_refuse(problem, "\"numa:\" takes a node's number, as in \"numa:0\"");
     if (node >= DEVICE_MAX_NODES || !topology_has_node((int)node))
         return device_refuse(problem, "this host has no such node; those with memory are %s",

@@ -110,7 +110,7 @@ static int await_event(struct call *call, int64_t now)
 
 static int found_damage(struct call *call)
 {
-    shm_store(&call->op.space->root->damaged, 1);
+    shm_store(&call->client->space.root->damaged, 1);
     call->outcome = SHM_DAMAGED;
     return explain_outcome(call);
 }

@@ -251,6 +251,7 @@ void tstage_close(tstage_client *client)
     if (!client)
         return;
     tstage_shutdown(client);
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the handle's own reference has kept it
     client_unreference(client);
 }
 

@@ -52,11 +52,8 @@ int tstage_iterator_create(tstage_client *client, const struct tstage_spec *comp
     return iterator ? TSTAGE_OK : fail(TSTAGE_RESOURCE_EXHAUSTED, "this process is out of memory");
 }
 
-static void unbind(struct binding *binding)
+static void free_binding(struct binding *binding)
 {
-    if (!binding || binding->generation != process_generation ||
-        atomic_fetch_sub(&binding->references, 1) != 1)
-        return;
     tstage_object *source = binding->source;
     if (binding->reader &&
         shm_feed_leave(&source->handle, binding->reader, source->client->space.client)) {
@@ -67,6 +64,13 @@ static void unbind(struct binding *binding)
     }
     object_leave(source);
     free(binding);
+}
+
+static void unbind(struct binding *binding)
+{
+    if (binding && binding->generation == process_generation &&
+        atomic_fetch_sub(&binding->references, 1) == 1)
+        free_binding(binding);
 }
 
 /* The client's guard keeps a make from freeing the binding between the load and the count. */
@@ -168,7 +172,7 @@ int tstage_iterator_make(tstage_iterator *iterator, tstage_object *source, uint3
     if (status == TSTAGE_OK)
         rebind(iterator, binding);
     else
-        unbind(binding);
+        free_binding(binding);
     return status;
 }
 

@@ -65,6 +65,7 @@ void tstage_object_close(tstage_object *object)
         return;
     if (!(atomic_fetch_or(&object->uses, OBJECT_CLOSING) & OBJECT_CLOSING))
         object_leave(object);
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the handle's own reference has kept it
     unreference(object);
 }
 

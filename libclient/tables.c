@@ -315,7 +315,9 @@ int tstage_queue_get(tstage_object *queue, tstage_tensor **out, size_t count, in
 int tstage_queue_peek(tstage_object *queue, int64_t position, tstage_tensor **out, size_t count,
                       int64_t timeout_ns)
 {
-    if (queue && position < 0)
+    if (!queue)
+        return fail(TSTAGE_INVALID_ARGUMENT, "the object is NULL");
+    if (position < 0)
         return fail(TSTAGE_INVALID_ARGUMENT,
                     OBJECT_FORMAT " has no position %" PRId64 "; the oldest tuple is at 0",
                     OBJECT_NAMED(queue), position);

@@ -253,9 +253,9 @@ static void check_map(struct tally *tally)
 
 static bool tally_ring(struct tally *tally, shm_ref ref, struct shm_ring *ring)
 {
-    return expect(tally->census, shm_ring_at(tally->census->op, ref, ring) == SHM_OK,
-                  "a ring is malformed", ref) &&
-           tally_block(tally, ring->block, ref);
+    bool sound = shm_ring_at(tally->census->op, ref, ring) == SHM_OK;
+    expect(tally->census, sound, "a ring is malformed", ref);
+    return sound && tally_block(tally, ring->block, ref);
 }
 
 static void check_queue(struct tally *tally)

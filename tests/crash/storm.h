@@ -53,6 +53,7 @@ void must(int status);
 tstage_object *open_channel(tstage_client *client, enum channel channel);
 /* Takes one tuple from a queue or map and enters it in the ledger. False if none came. */
 bool consume(tstage_object *table, enum channel channel, int64_t timeout_ns);
-void *work(void *worker);
+/* Takes a struct worker. */
+void *work(void *argument);
 
 #endif
