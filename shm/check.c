@@ -253,6 +253,7 @@ static void check_map(struct tally *tally)
 
 static bool tally_ring(struct tally *tally, shm_ref ref, struct shm_ring *ring)
 {
+    *ring = (struct shm_ring){0};
     bool sound = shm_ring_at(tally->census->op, ref, ring) == SHM_OK;
     expect(tally->census, sound, "a ring is malformed", ref);
     return sound && tally_block(tally, ring->block, ref);
