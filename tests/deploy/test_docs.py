@@ -66,8 +66,7 @@ def command_for(file, folder):
     if file.endswith(".sh"):
         return ["bash", "-euo", "pipefail", file]
     build = os.environ.get("TSTAGE_BUILD") or pytest.skip("TSTAGE_BUILD names no meson build")
-    search = os.environ | {"PKG_CONFIG_PATH": f"{build}/meson-uninstalled"}
-    flags = run("pkg-config", "--cflags", "--libs", "tstage", env=search).stdout.split()
+    flags = [f"-I{ROOT}/libclient/include", f"-L{build}/libclient", "-ltstage"]
     program = folder / file.removesuffix(".c")
     run("cc", "-Wall", "-Werror", folder / file, "-o", program, *flags, f"-Wl,-R{build}/libclient")
     return [program]
