@@ -1,17 +1,18 @@
 numa_dep = dependency('numa')
 
+device_sources = files(
+  'cuda.c',
+  'cuda_memory.c',
+  'cuda_work.c',
+  'device.c',
+  'gpu_name.c',
+  'gpu_node.c',
+  'topology.c',
+)
 device_includes = include_directories('include')
 device_lib = static_library(
   'device',
-  files(
-    'cuda.c',
-    'cuda_memory.c',
-    'cuda_work.c',
-    'device.c',
-    'gpu_name.c',
-    'gpu_node.c',
-    'topology.c',
-  ),
+  device_sources,
   dependencies: [cc.find_library('dl'), threads_dep],
   include_directories: device_includes,
   gnu_symbol_visibility: 'hidden',

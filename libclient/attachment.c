@@ -104,7 +104,7 @@ int attachment_open(tstage_client *client)
     return status;
 }
 
-void attachment_close(tstage_client *client)
+SLOW_PATH void attachment_close(tstage_client *client)
 {
     client->link.progress = NULL;
     if (client->gpu)

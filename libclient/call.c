@@ -274,7 +274,7 @@ static int resolve(struct call *call, int64_t now)
     return call->outcome == SHM_UNMAPPED ? map_missing(call) : find_memory(call, now);
 }
 
-bool call_resolve(struct call *call)
+SLOW_PATH bool call_resolve(struct call *call)
 {
     if (call->outcome != SHM_BUSY)
         call->busy_since = 0;

@@ -29,14 +29,14 @@ static void before_fork(void)
     pthread_mutex_lock(&all_clients_guard);
     tstage_client *client;
     LIST_FOREACH (client, &all_clients, siblings)
-        pthread_mutex_lock(&client->guard);
+        client_lock(client);
 }
 
 static void after_fork_in_parent(void)
 {
     tstage_client *client;
     LIST_FOREACH (client, &all_clients, siblings)
-        pthread_mutex_unlock(&client->guard);
+        client_unlock(client);
     pthread_mutex_unlock(&all_clients_guard);
 }
 
@@ -69,7 +69,7 @@ void client_reference(tstage_client *client)
     atomic_fetch_add(&client->references, 1);
 }
 
-void client_unreference(tstage_client *client)
+SLOW_PATH void client_unreference(tstage_client *client)
 {
     if (atomic_fetch_sub(&client->references, 1) != 1)
         return;
@@ -90,25 +90,25 @@ int client_closed_error(const tstage_client *client)
 }
 
 /* Attaches unless another thread has, or the client has been closed. */
-static int attach(tstage_client *client)
+static SLOW_PATH int attach(tstage_client *client)
 {
     link_will_block(&client->link);
     if (pthread_mutex_lock(&client->naming) != 0)
         return link_reentered_error();
-    pthread_mutex_lock(&client->guard);
+    client_lock(client);
     bool needed = !client->attached && !client->closed;
-    pthread_mutex_unlock(&client->guard);
+    client_unlock(client);
 
     int status = needed ? attachment_open(client) : TSTAGE_OK;
     if (needed && status == TSTAGE_OK) {
-        pthread_mutex_lock(&client->guard);
+        client_lock(client);
         client_reference(client);
         client->attached = true;
         client->users = 1;
         if (client->closed)
             client_leave_and_unlock(client);
         else
-            pthread_mutex_unlock(&client->guard);
+            client_unlock(client);
     }
     pthread_mutex_unlock(&client->naming);
     return status;
@@ -119,11 +119,11 @@ int client_lock_attached(tstage_client *client)
     if (!client)
         return fail(TSTAGE_INVALID_ARGUMENT, "the client is NULL");
     for (;;) {
-        pthread_mutex_lock(&client->guard);
+        client_lock(client);
         bool closed = atomic_load_explicit(&client->closed, memory_order_relaxed);
         if (client->attached && !closed)
             return TSTAGE_OK;
-        pthread_mutex_unlock(&client->guard);
+        client_unlock(client);
         int status = closed ? client_closed_error(client) : attach(client);
         if (status != TSTAGE_OK)
             return status;
@@ -135,7 +135,7 @@ int client_enter(tstage_client *client)
     int status = client_lock_attached(client);
     if (status == TSTAGE_OK) {
         client->users++;
-        pthread_mutex_unlock(&client->guard);
+        client_unlock(client);
     }
     return status;
 }
@@ -147,18 +147,19 @@ void client_leave_and_unlock(tstage_client *client)
         client->attached = false;
         attachment_close(client);
     }
-    pthread_mutex_unlock(&client->guard);
+    client_unlock(client);
     if (last)
         client_unreference(client);
 }
 
 void client_leave(tstage_client *client)
 {
-    pthread_mutex_lock(&client->guard);
+    client_lock(client);
     client_leave_and_unlock(client);
 }
 
-int client_choose_device(const tstage_client *client, const char *text, struct device *out)
+SLOW_PATH int client_choose_device(const tstage_client *client, const char *text,
+                                   struct device *out)
 {
     *out = client->device;
     int status = read_device(text, out);
@@ -215,9 +216,9 @@ void tstage_shutdown(tstage_client *client)
 {
     if (!client)
         return;
-    pthread_mutex_lock(&client->guard);
+    client_lock(client);
     if (atomic_exchange(&client->closed, true) || !client->attached) {
-        pthread_mutex_unlock(&client->guard);
+        client_unlock(client);
         return;
     }
     shm_store_release(&client->space.root->slots[shm_client_slot(client->space.client)].shut_down,
@@ -234,13 +235,13 @@ void tstage_shutdown(tstage_client *client)
             to_close = object;
         }
     }
-    pthread_mutex_unlock(&client->guard);
+    client_unlock(client);
 
     while ((object = to_close)) {
         to_close = object->next_to_close;
         object_leave(object);
     }
-    pthread_mutex_lock(&client->guard);
+    client_lock(client);
     if (client->users > 1)
         link_tell(&client->link, SHM_TELL_SHUTDOWN, 0);
     client_leave_and_unlock(client);

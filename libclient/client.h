@@ -8,6 +8,7 @@
 
 #include <pthread.h>
 #include <sys/queue.h>
+#include <sys/single_threaded.h>
 #include <sys/un.h>
 #include <tstage.h>
 
@@ -124,6 +125,24 @@ struct tstage_client {
     char container[SHM_MAX_CONTAINER_NAME + 1];
     LIST_ENTRY(tstage_client) siblings;
 };
+
+/* Every hand-off takes the guard four times. No thread is ever started while it is held, so a
+ * process with one thread can leave it alone. */
+static inline void client_lock(tstage_client *client)
+{
+    if (!__libc_single_threaded)
+        pthread_mutex_lock(&client->guard);
+}
+
+static inline void client_unlock(tstage_client *client)
+{
+    if (!__libc_single_threaded)
+        pthread_mutex_unlock(&client->guard);
+}
+
+/* Inlines all that a call needs when it meets no obstacle, which is what is not marked SLOW_PATH.
+ */
+#define HOT_PATH __attribute__((flatten))
 
 /* A user keeps the client attached and its regions mapped. Entering fails once it is closed. */
 int client_enter(tstage_client *client);

@@ -28,7 +28,7 @@ int colocation_check_affinity(const tstage_client *client, const struct shm_defi
     return breach(definition, shared, problem.text);
 }
 
-int colocation_check_thread(const tstage_object *object)
+SLOW_PATH int colocation_check_thread(const tstage_object *object)
 {
     struct device_problem problem;
     if (device_accepts_client(object->device, object->client->device, &problem) &&
@@ -37,7 +37,7 @@ int colocation_check_thread(const tstage_object *object)
     return breach(&object->handle.definition, object->handle.shared, problem.text);
 }
 
-int colocation_check_tensor(const tstage_object *object, const tstage_tensor *tensor)
+SLOW_PATH int colocation_check_tensor(const tstage_object *object, const tstage_tensor *tensor)
 {
     bool is_host_array = tensor->origin == TENSOR_WRAPPED && tensor->device.kind == DEVICE_HOST;
     if (is_host_array || device_accepts_memory(object->device, tensor->device))

@@ -10,7 +10,7 @@
 
 static _Thread_local char last_error[ERROR_LENGTH];
 
-void set_error(const char *format, ...)
+SLOW_PATH void set_error(const char *format, ...)
 {
     char text[ERROR_LENGTH];
     va_list arguments;
@@ -30,7 +30,7 @@ const char *tstage_version(void)
     return TSTAGE_VERSION;
 }
 
-int read_options(void *ours, size_t our_size, const void *theirs)
+SLOW_PATH int read_options(void *ours, size_t our_size, const void *theirs)
 {
     memset(ours, 0, our_size);
     if (!theirs)

@@ -134,7 +134,7 @@ struct gpu_survey gpu_drop_retired(void)
     return survey;
 }
 
-int gpu_place(tstage_client *client, struct device device, uint32_t *place)
+SLOW_PATH int gpu_place(tstage_client *client, struct device device, uint32_t *place)
 {
     uint64_t words[2];
     memcpy(words, &device.gpu->uuid, sizeof(words));
@@ -227,13 +227,13 @@ static uint32_t region_of(const struct shm_block *block)
     return shm_ref_region(shm_block_ref(block));
 }
 
-int gpu_import_block(tstage_client *client, const struct shm_block *block)
+SLOW_PATH int gpu_import_block(tstage_client *client, const struct shm_block *block)
 {
     return shm_place_is_gpu(shm_load(&block->place)) ? gpu_import(client, region_of(block))
                                                      : TSTAGE_OK;
 }
 
-void gpu_bind(tstage_tensor *tensor)
+SLOW_PATH void gpu_bind(tstage_tensor *tensor)
 {
     uint32_t number = region_of(tensor->block);
     const struct gpu_region *region = find_region(tensor->client, number);

@@ -171,7 +171,7 @@ bool gpu_fence_for(const tstage_tensor *tensor, struct gpu_fence *fence)
 }
 
 /* Whatever lies in a pinned region can be the source of an asynchronous copy, asked for or not. */
-bool gpu_defer_release(tstage_tensor *tensor)
+SLOW_PATH bool gpu_defer_release(tstage_tensor *tensor)
 {
     struct gpu_fence fence;
     struct device_problem ignored;

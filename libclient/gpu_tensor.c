@@ -72,7 +72,7 @@ static void pin_if_near(const tstage_tensor *tensor)
         gpu_pin_region(tensor, gpu);
 }
 
-void gpu_receive(tstage_tensor *tensor, struct device near)
+SLOW_PATH void gpu_receive(tstage_tensor *tensor, struct device near)
 {
     if (!device_accepts_memory(near, tensor->device))
         return;
@@ -124,7 +124,7 @@ static int await_fence(const struct link *link, struct gpu_fence *fence, int64_t
     }
 }
 
-int gpu_await(const tstage_tensor *tensor, int64_t *timeout_ns)
+SLOW_PATH int gpu_await(const tstage_tensor *tensor, int64_t *timeout_ns)
 {
     struct device_problem problem;
     struct gpu_fence fence;
@@ -232,7 +232,8 @@ static int store(const tstage_tensor *target, uint64_t offset, const tstage_tens
     return TSTAGE_OK;
 }
 
-int gpu_write(const tstage_tensor *target, uint64_t offset, const tstage_tensor *source, bool fresh)
+SLOW_PATH int gpu_write(const tstage_tensor *target, uint64_t offset, const tstage_tensor *source,
+                        bool fresh)
 {
     int64_t forever = TSTAGE_FOREVER;
     int status = fresh ? TSTAGE_OK : gpu_await(target, &forever);
@@ -241,7 +242,8 @@ int gpu_write(const tstage_tensor *target, uint64_t offset, const tstage_tensor 
     return status == TSTAGE_OK ? store(target, offset, source) : status;
 }
 
-int gpu_fill_block(tstage_client *client, struct shm_block *block, const tstage_tensor *source)
+SLOW_PATH int gpu_fill_block(tstage_client *client, struct shm_block *block,
+                             const tstage_tensor *source)
 {
     struct device_problem problem;
     tstage_tensor target = {.client = client, .generation = process_generation};

@@ -76,20 +76,20 @@ static void unbind(struct binding *binding)
 /* The client's guard keeps a make from freeing the binding between the load and the count. */
 static struct binding *current_binding(const tstage_iterator *iterator)
 {
-    pthread_mutex_lock(&iterator->client->guard);
+    client_lock(iterator->client);
     struct binding *binding = iterator->binding;
     if (binding)
         atomic_fetch_add(&binding->references, 1);
-    pthread_mutex_unlock(&iterator->client->guard);
+    client_unlock(iterator->client);
     return binding;
 }
 
 static void rebind(tstage_iterator *iterator, struct binding *binding)
 {
-    pthread_mutex_lock(&iterator->client->guard);
+    client_lock(iterator->client);
     struct binding *old = iterator->binding;
     iterator->binding = binding;
-    pthread_mutex_unlock(&iterator->client->guard);
+    client_unlock(iterator->client);
     unbind(old);
 }
 

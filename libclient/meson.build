@@ -35,13 +35,18 @@ tstage_static_dep = declare_dependency(
 )
 
 if not get_option('python')
+  # Compiled as one program, so that a hand-off is inlined across the layers.
+  whole_program = cc.get_id() == 'gcc' ? ['-flto=auto'] : []
+  whole_program += cc.get_supported_arguments('-mtls-dialect=gnu2')
   # Never unloaded, because it registers fork handlers and hands out static strings.
   tstage_lib = shared_library(
     'tstage',
-    objects: tstage_static.extract_all_objects(recursive: false),
-    link_with: [shm_lib, device_lib],
-    dependencies: threads_dep,
-    link_args: [
+    client_sources + shm_sources + device_sources,
+    c_args: whole_program,
+    include_directories: [shm_includes, device_includes],
+    dependencies: [dpdk_ring_dep, threads_dep],
+    gnu_symbol_visibility: 'hidden',
+    link_args: whole_program + [
       '-Wl,--version-script=' + meson.current_source_dir() / 'tstage.map',
       '-Wl,-z,nodelete',
       '-Wl,-Bsymbolic-functions',

@@ -29,12 +29,12 @@ static void unreference(tstage_object *object)
 
 /* The broker knows only whether a client has an object open, so the last handle says when not.
  * `naming` keeps that from crossing another thread's request to open the same object. */
-void object_unopen(tstage_object *object)
+SLOW_PATH void object_unopen(tstage_object *object)
 {
     tstage_client *client = object->client;
     const struct shm_handle *handle = &object->handle;
     lock_naming(client);
-    pthread_mutex_lock(&client->guard);
+    client_lock(client);
     LIST_REMOVE(object, siblings);
     const tstage_object *twin;
     LIST_FOREACH (twin, &client->objects, siblings)
@@ -115,7 +115,7 @@ static int open_granted(tstage_object *object, struct exchange *exchange)
     client->users++;
     LIST_INSERT_HEAD(&client->objects, object, siblings);
     atomic_store(&object->generation, process_generation);
-    pthread_mutex_unlock(&client->guard);
+    client_unlock(client);
     return TSTAGE_OK;
 }
 
@@ -301,7 +301,7 @@ int object_open(tstage_client *client, enum tstage_kind kind, const char *name,
     return status;
 }
 
-static int reopen(tstage_object *object)
+static SLOW_PATH int reopen(tstage_object *object)
 {
     int status = client_enter(object->client);
     if (status != TSTAGE_OK)

@@ -84,8 +84,8 @@ static bool is_moving_already(const struct outgoing *outgoing, const tstage_tens
     return false;
 }
 
-static int add_copy(struct call *call, struct outgoing *outgoing, uint64_t index,
-                    const tstage_tensor *value)
+static SLOW_PATH int add_copy(struct call *call, struct outgoing *outgoing, uint64_t index,
+                              const tstage_tensor *value)
 {
     struct shm_block **part = &outgoing->tuple.parts[index];
     int status = block_alloc(call, &value->spec, value->nbytes, call->object->device, part);
@@ -185,14 +185,14 @@ static int put(tstage_object *object, enum tstage_kind kind, int64_t key, const 
     return status;
 }
 
-int tstage_map_put(tstage_object *map, int64_t key, const int32_t *indices,
-                   tstage_tensor *const *values, size_t count, int64_t timeout_ns)
+HOT_PATH int tstage_map_put(tstage_object *map, int64_t key, const int32_t *indices,
+                            tstage_tensor *const *values, size_t count, int64_t timeout_ns)
 {
     return put(map, TSTAGE_MAP, key, indices, values, count, timeout_ns);
 }
 
-int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values, size_t count,
-                     int64_t timeout_ns)
+HOT_PATH int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values, size_t count,
+                              int64_t timeout_ns)
 {
     return put(queue, TSTAGE_QUEUE, 0, NULL, values, count, timeout_ns);
 }
@@ -282,8 +282,8 @@ static enum shm_status attempt_queue_peek(struct call *call, struct shm_read *re
     return shm_queue_peek(&call->op, &call->object->handle, (uint64_t)call->key, read);
 }
 
-int tstage_map_get(tstage_object *map, int64_t key, const int32_t *indices, tstage_tensor **out,
-                   size_t count, int64_t timeout_ns)
+HOT_PATH int tstage_map_get(tstage_object *map, int64_t key, const int32_t *indices,
+                            tstage_tensor **out, size_t count, int64_t timeout_ns)
 {
     return read_table(map, TSTAGE_MAP, attempt_map_get, &key, indices, out, count, timeout_ns);
 }
@@ -294,8 +294,8 @@ int tstage_map_peek(tstage_object *map, int64_t key, const int32_t *indices, tst
     return read_table(map, TSTAGE_MAP, attempt_map_peek, &key, indices, out, count, timeout_ns);
 }
 
-int tstage_map_pop(tstage_object *map, int64_t *key, const int32_t *indices, tstage_tensor **out,
-                   size_t count, int64_t timeout_ns)
+HOT_PATH int tstage_map_pop(tstage_object *map, int64_t *key, const int32_t *indices,
+                            tstage_tensor **out, size_t count, int64_t timeout_ns)
 {
     int64_t taken = 0;
     int status =
@@ -305,7 +305,8 @@ int tstage_map_pop(tstage_object *map, int64_t *key, const int32_t *indices, tst
     return status;
 }
 
-int tstage_queue_get(tstage_object *queue, tstage_tensor **out, size_t count, int64_t timeout_ns)
+HOT_PATH int tstage_queue_get(tstage_object *queue, tstage_tensor **out, size_t count,
+                              int64_t timeout_ns)
 {
     int64_t position = 0;
     return read_table(queue, TSTAGE_QUEUE, attempt_queue_get, &position, NULL, out, count,

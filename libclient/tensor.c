@@ -30,7 +30,7 @@ int tensors_obtain(tstage_client *client, tstage_tensor **out, size_t count)
         out[obtained] = tensor;
     }
     client->users += obtained;
-    pthread_mutex_unlock(&client->guard);
+    client_unlock(client);
     if (obtained == count)
         return TSTAGE_OK;
     while (obtained > 0)
@@ -72,13 +72,13 @@ void tensor_give_up(tstage_tensor *tensor)
 {
     let_go(tensor);
     tstage_client *client = tensor->client;
-    pthread_mutex_lock(&client->guard);
+    client_lock(client);
     tensor->next_spare = client->spare_tensors;
     client->spare_tensors = tensor;
     client_leave_and_unlock(client);
 }
 
-void tstage_tensor_release(tstage_tensor *tensor)
+HOT_PATH void tstage_tensor_release(tstage_tensor *tensor)
 {
     if (!tensor || tensor->generation != process_generation)
         return;
@@ -159,8 +159,8 @@ int block_alloc(struct call *call, const struct tstage_spec *spec, uint64_t nbyt
     return status;
 }
 
-int tstage_tensor_alloc(tstage_client *client, const struct tstage_spec *spec,
-                        const struct tstage_tensor_opts *opts, tstage_tensor **out)
+HOT_PATH int tstage_tensor_alloc(tstage_client *client, const struct tstage_spec *spec,
+                                 const struct tstage_tensor_opts *opts, tstage_tensor **out)
 {
     struct tstage_tensor_opts options = {0};
     uint64_t nbytes = 0;

@@ -109,8 +109,8 @@ static bool serves(const struct shm_op *op, const struct shm_region_entry *entry
 }
 
 /* Tries the regions in order, so that the later ones drain and can be retired. */
-static enum shm_status cut(struct shm_op *op, struct shm_class *list, struct shm_want want,
-                           struct shm_block **out)
+static SLOW_PATH enum shm_status cut(struct shm_op *op, struct shm_class *list,
+                                     struct shm_want want, struct shm_block **out)
 {
     struct shm_root *root = op->space->root;
     enum shm_status lack = SHM_NO_MEMORY;

@@ -178,8 +178,8 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *feed,
     return SHM_OK;
 }
 
-enum shm_status shm_feed_put(struct shm_op *op, const struct shm_handle *feed,
-                             const struct shm_tuple *tuple)
+SLOW_PATH enum shm_status shm_feed_put(struct shm_op *op, const struct shm_handle *feed,
+                                       const struct shm_tuple *tuple)
 {
     struct shm_object *shared = feed->shared;
     shm_ref head = shm_block_ref(shm_tuple_head(tuple));

@@ -32,7 +32,7 @@ static uint16_t cell_value(const shm_cell *cell)
     return atomic_load_explicit(cell, memory_order_acquire);
 }
 
-bool shm_any_cell_set(struct shm_op *op, struct shm_block *block, uint16_t ignored)
+SLOW_PATH bool shm_any_cell_set(struct shm_op *op, struct shm_block *block, uint16_t ignored)
 {
     struct shm_cells run = shm_cells_first(block);
     do {
@@ -63,7 +63,8 @@ static enum shm_status extend(struct shm_op *op, struct shm_block *last)
     return shm_txn_end(op, SHM_OK);
 }
 
-enum shm_status shm_holders_reserve(struct shm_op *op, struct shm_block *block, uint32_t count)
+SLOW_PATH enum shm_status shm_holders_reserve(struct shm_op *op, struct shm_block *block,
+                                              uint32_t count)
 {
     struct shm_cells run = shm_cells_first(block);
     for (;;) {
@@ -103,7 +104,8 @@ shm_cell *shm_holders_add(struct shm_op *op, struct shm_block *block, uint16_t f
     return NULL;
 }
 
-enum shm_status shm_holders_add_view(struct shm_op *op, struct shm_block *block, shm_cell **out)
+SLOW_PATH enum shm_status shm_holders_add_view(struct shm_op *op, struct shm_block *block,
+                                               shm_cell **out)
 {
     enum shm_status status = shm_lane_enter(op);
     if (status != SHM_OK)

@@ -28,8 +28,8 @@ static void prefetch_ring(const struct shm_ring *ring, const struct shm_side *si
 
 /* A transaction of its own. The trigger is in the queue and not in the old ring, which a consumer
  * may have freed by the time the broker looks at it. */
-static enum shm_status begin_ring(struct shm_op *op, const struct shm_handle *queue,
-                                  struct shm_ring *ring)
+static SLOW_PATH enum shm_status begin_ring(struct shm_op *op, const struct shm_handle *queue,
+                                            struct shm_ring *ring)
 {
     struct shm_object *shared = queue->shared;
     struct shm_ring full = *ring;

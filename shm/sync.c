@@ -36,7 +36,7 @@ static bool flag_and_sleep(_Atomic uint32_t *word, uint32_t value, uint32_t flag
     return result == 0 || errno != EINTR;
 }
 
-bool shm_lock_spin(struct shm_lock *lock, uint32_t client)
+SLOW_PATH bool shm_lock_spin(struct shm_lock *lock, uint32_t client)
 {
     for (int i = 0; i < LOCK_SPINS; i++) {
         shm_pause();

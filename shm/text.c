@@ -73,7 +73,7 @@ struct shm_text shm_quote(const char *bytes)
     return quoted;
 }
 
-struct shm_text shm_spec_text(const struct tstage_spec *spec)
+SLOW_PATH struct shm_text shm_spec_text(const struct tstage_spec *spec)
 {
     struct shm_text text = {""};
     const char *dtype = shm_dtype_name(spec->dtype);
@@ -114,7 +114,7 @@ struct shm_text shm_definition_text(const struct shm_definition *definition)
     return text;
 }
 
-struct shm_text shm_bytes_text(uint64_t bytes)
+SLOW_PATH struct shm_text shm_bytes_text(uint64_t bytes)
 {
     struct shm_text text = {""};
     int power = bytes ? (63 - __builtin_clzll(bytes)) / 10 : 0;

@@ -38,7 +38,7 @@ static void *step_field(const struct shm_space *space, uint64_t location, uint64
     return ref % width == 0 ? shm_address(space, ref, width) : NULL;
 }
 
-bool shm_journal_settle(struct shm_space *space, struct shm_lane *lane)
+SLOW_PATH bool shm_journal_settle(struct shm_space *space, struct shm_lane *lane)
 {
     uint64_t count = shm_load_acquire(&lane->step_count);
     if (count > SHM_JOURNAL_STEPS)

@@ -61,7 +61,7 @@ bool shm_waits_next(struct shm_root *root, uint32_t *cursor, struct shm_waiter *
     return false;
 }
 
-bool shm_key_is_awaited(struct shm_root *root, uint64_t object, int64_t key)
+SLOW_PATH bool shm_key_is_awaited(struct shm_root *root, uint64_t object, int64_t key)
 {
     struct shm_waiter waiter;
     for (uint32_t cursor = 0; shm_waits_next(root, &cursor, &waiter);)

@@ -8,6 +8,9 @@
 
 #define SHM_LINE 64
 
+/* Keeps a function out of the hand-off calls, which inline everything else. */
+#define SLOW_PATH __attribute__((noinline))
+
 /* A region number above a 40-bit offset. No region has number 0, so 0 refers to nothing. */
 typedef uint64_t shm_ref;
 #define SHM_OFFSET_BITS 40
