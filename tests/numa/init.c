@@ -82,7 +82,6 @@ static bool is_selected(const char *name, char **words)
 
 int main(int argc, char **argv)
 {
-    (void)argc;
     if (getpid() != 1) {
         fputs("this program takes over a machine; start it with tests/numa/run\n", stderr);
         return EXIT_FAILURE;
@@ -95,9 +94,12 @@ int main(int argc, char **argv)
     mount_new("tmpfs", "/tmp");
     write_file("/sys/fs/cgroup/cgroup.subtree_control", "+cpuset +memory +hugetlb");
 
+    /* Without "nokaslr" the kernel's image lands on any node, and takes a varying share of it. Only
+     * the decompressor knows that word, so the kernel passes it on to us. */
+    char **selection = argv + 1 + (argc > 1 && strcmp(argv[1], "nokaslr") == 0);
     int number = 0;
     for (size_t i = 0; i < case_count; i++) {
-        if (!is_selected(cases[i].name, argv + 1))
+        if (!is_selected(cases[i].name, selection))
             continue;
         const char *verdict = passes(cases[i].run) ? "ok" : "not ok";
         printf("%s %d - %s\n", verdict, ++number, cases[i].name);
