@@ -3,7 +3,7 @@
  *   crowd stay SOCKET N   N processes put their numbers into the queue "roll", and stay
  *   crowd pass SOCKET N   N connections, one after another, each make one hand-off through it
  *   crowd work            a producer and a consumer on $TSTAGE_SOCKET, until they are killed */
-#include <tstage.h>
+#include "../support/must.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,14 +11,6 @@
 #include <unistd.h>
 
 #define PATIENCE_NS INT64_C(20000000000)
-
-static void must(int status)
-{
-    if (status == TSTAGE_OK)
-        return;
-    fprintf(stderr, "crowd: %s\n", tstage_last_error());
-    exit(EXIT_FAILURE);
-}
 
 static tstage_client *join(const char *socket)
 {

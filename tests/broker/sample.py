@@ -9,9 +9,12 @@ import tempfile
 from pathlib import Path
 
 import numpy
-from python.support import PATIENCE, filled, reader_of, until_waiting
+from support.build import BUILD
+from support.pages import MIB
+from support.processes import PATIENCE
+from support.tables import filled, reader_of, until_waiting
 
-from .support import BUILD, MIB, Daemon, region_files
+from .support import Daemon, region_files
 from .wire import Ask, Status
 
 SAMPLES = Path(__file__).with_name("data")

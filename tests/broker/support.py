@@ -8,18 +8,13 @@ import signal
 import subprocess
 from pathlib import Path
 
-import pytest
-from python.support import PATIENCE, plain, until
+from support.build import TSTAGED
+from support.processes import PATIENCE, fd_count, until
+from support.tables import first
 
 import tstage
 
 from . import wire
-
-BUILD = Path(os.environ.get("TSTAGE_BUILD", Path(__file__).parents[2] / "build/native"))
-TSTAGED = BUILD / "broker/tstaged"
-MIB = 2**20
-
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 
 
 class Daemon:
@@ -88,7 +83,7 @@ class Daemon:
         until(lambda: len(self.status()["clients"]) == count)
 
     def fd_count(self):
-        return len(os.listdir(f"/proc/{self.pid}/fd"))
+        return fd_count(self.pid)
 
     @contextlib.contextmanager
     def settled(self):
@@ -113,10 +108,6 @@ def refusal(*options, **popen):
         [TSTAGED, *options], capture_output=True, text=True, timeout=PATIENCE, **popen
     )
     return done.returncode, done.stderr
-
-
-def first(values):
-    return plain(values)[0]
 
 
 def assert_works(client):

@@ -8,11 +8,15 @@ import sys
 
 import numpy
 import pytest
-from python.support import PATIENCE, filled, names, stopped, until, until_memory_returns
+from support.build import TSTAGED
+from support.pages import MIB
+from support.processes import PATIENCE, children_of, stopped, until
+from support.shell import needs_root
+from support.tables import filled, first, names, until_memory_returns
 
 import tstage
 
-from .support import MIB, TSTAGED, assert_works, first, needs_root, refusal
+from .support import assert_works, refusal
 from .wire import Ask, Status, Wire
 
 SERVICE, OWNER, TEAMMATE, OUTSIDER = 61000, 61001, 61002, 61003
@@ -265,11 +269,6 @@ def namespaces():
         pytest.skip("namespaces cannot be made here")
 
 
-def only_child(pid):
-    with open(f"/proc/{pid}/task/{pid}/children") as children:
-        return int(children.read())
-
-
 @pytest.mark.parametrize("broker_is", ["outside", "in its own", "restarted"])
 def test_equal_pids_in_two_namespaces_stay_distinct(namespaces, daemons, tmpfs, broker_is):
     program = [*UNSHARE, TSTAGED] if broker_is == "in its own" else [TSTAGED]
@@ -283,7 +282,7 @@ def test_equal_pids_in_two_namespaces_stay_distinct(namespaces, daemons, tmpfs, 
         until(lambda: sum(len(entry["waiters"]) for entry in client.status()["objects"]) == 2)
         if broker_is == "restarted":
             daemon.restart()
-        os.kill(only_child(doomed.pid), signal.SIGKILL)
+        os.kill(children_of(doomed.pid)[0], signal.SIGKILL)
         assert client.mutex("doomed").lock(timeout=PATIENCE).owner_died
         with pytest.raises(tstage.Timeout):
             client.mutex("spared").lock(timeout=0)

@@ -9,11 +9,13 @@ import signal
 
 import numpy
 import pytest
-from python.support import PATIENCE, filled, in_thread, plain, reader_of, until, until_waiting
+from support.pages import MIB
+from support.processes import PATIENCE, in_thread, until
+from support.tables import filled, first, plain, reader_of, until_waiting
 
 import tstage
 
-from .support import MIB, assert_works, first, region_files
+from .support import assert_works, region_files
 from .wire import REQUEST, Ask, Status, Wire, request
 
 

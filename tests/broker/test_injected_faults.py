@@ -10,11 +10,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from python.support import filled, until
+from support.build import BUILD, TSTAGED
+from support.pages import MIB
+from support.processes import until
+from support.tables import filled, first
 
 import tstage
 
-from .support import BUILD, MIB, TSTAGED, assert_works, first
+from .support import assert_works
 from .wire import Ask
 
 LIBRARY = BUILD / "tests/broker/libfaults.so"

@@ -9,11 +9,14 @@ import time
 from pathlib import Path
 
 import pytest
-from python.support import PATIENCE, filled, has_exited, plain, until, until_memory_returns
+from support.build import BUILD, TSTAGED
+from support.pages import MIB
+from support.processes import PATIENCE, has_exited, until
+from support.tables import filled, first, plain, until_memory_returns
 
 import tstage
 
-from .support import BUILD, MIB, TSTAGED, assert_works, first
+from .support import assert_works
 from .wire import Ask, Status
 
 CROWD = BUILD / "tests/broker/crowd"

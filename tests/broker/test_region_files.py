@@ -7,11 +7,13 @@ import shutil
 import struct
 
 import pytest
-from python.support import filled
+from support.pages import MIB
+from support.shell import needs_root
+from support.tables import filled, first
 
 import tstage
 
-from .support import MIB, assert_works, fingerprint, first, needs_root, overwrite, region_files
+from .support import assert_works, fingerprint, overwrite, region_files
 
 PUNCH_HOLE = 3
 FIRST_BLOCK = 1088  # in a region other than the root's

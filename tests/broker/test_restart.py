@@ -6,10 +6,12 @@ import signal
 
 import numpy
 import pytest
-from python.support import (
-    PATIENCE,
+from support.build import BUILD
+from support.pages import MIB
+from support.processes import PATIENCE, in_thread
+from support.tables import (
     filled,
-    in_thread,
+    first,
     names,
     plain,
     reader_of,
@@ -19,16 +21,7 @@ from python.support import (
 
 import tstage
 
-from .support import (
-    BUILD,
-    MIB,
-    assert_works,
-    first,
-    leave_a_child,
-    orphaning,
-    refusal,
-    region_files,
-)
+from .support import assert_works, leave_a_child, orphaning, refusal, region_files
 from .wire import Ask, Status
 
 LARGE = 3 * MIB // 8  # elements of a tensor that needs a region of its own

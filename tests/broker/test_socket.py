@@ -10,11 +10,13 @@ import subprocess
 import sys
 
 import pytest
-from python.support import PATIENCE, filled, in_thread, names, reader_of, stopped, until
+from support.build import TSTAGED
+from support.processes import PATIENCE, in_thread, stopped, until
+from support.tables import filled, names, reader_of
 
 import tstage
 
-from .support import TSTAGED, assert_works, leave_a_child, orphaning, refusal
+from .support import assert_works, leave_a_child, orphaning, refusal
 from .wire import REPLY, REQUEST, TELL_CLOSED, Ask, Status, Wire, request
 
 

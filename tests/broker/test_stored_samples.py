@@ -11,12 +11,14 @@ import subprocess
 import tarfile
 
 import pytest
-from python.support import PATIENCE, drain, names, plain, reader_of, status_of, until_memory_returns
+from support.pages import MIB
+from support.processes import PATIENCE
+from support.tables import drain, names, plain, reader_of, status_of, until_memory_returns
 
 import tstage
 
 from .sample import PAIR, SAMPLES, sample_for
-from .support import MIB, assert_works, overwrite, region_files
+from .support import assert_works, overwrite, region_files
 
 MAKERS_SLOT = 1
 LASTING = ["feed", "finished", "map", "mutex", "queue", "unordered", "weights"]

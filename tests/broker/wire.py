@@ -7,7 +7,7 @@ import socket
 import struct
 from typing import NamedTuple
 
-from python.support import PATIENCE
+from support.processes import PATIENCE
 
 NO_ID = 2**32 - 1
 REQUEST = struct.Struct("=4I6Q6I256s56s")

@@ -1,1 +1,1 @@
-from cli.fixtures import environment, public, served, spawn  # noqa: F401
+from cli.fixtures import environment, public, served  # noqa: F401

@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from cli.shell import in_own_mounts, run, tstage
+from support.shell import in_own_mounts, run, tstage
 
 NODES = "sys/devices/system/node"
 POOL = "hugepages/hugepages-2048kB"

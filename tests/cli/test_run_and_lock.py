@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from cli.shell import Watched, document, objects, run, tstage, until
+from support.processes import Watched, children_of, until
+from support.shell import document, objects, run, tstage
 
 WRAPPERS = pytest.mark.parametrize("wrapper", [["run"], ["lock", "m"]], ids=["run", "lock"])
 # Prints its own pid and that of a grandchild in another session, once both exist.
@@ -19,10 +20,6 @@ pytestmark = pytest.mark.usefixtures("served")
 def start_tree(spawn, wrapper):
     front = spawn("tstage", *wrapper, "--", *TREE)
     return front, [Watched(front.stdout.readline()) for _ in range(2)]
-
-
-def children_of(pid):
-    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 @WRAPPERS

@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from cli.shell import NOBODY, as_user, document, needs_root, objects, run, tstage
+from support.shell import NOBODY, as_user, document, needs_root, objects, run, tstage
 
 import tstage as library
 

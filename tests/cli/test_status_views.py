@@ -10,7 +10,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from cli.shell import document, needs, objects, run, tstage, until
+from support.build import built
+from support.processes import until
+from support.shell import document, needs, objects, run, tstage
 
 pytestmark = pytest.mark.usefixtures("served")
 
@@ -172,8 +174,7 @@ def test_metrics_carry_the_figures(client):
 
 
 def test_gpu_memory_is_shown_by_device(monkeypatch, tmp_path):
-    build = os.environ.get("TSTAGE_BUILD") or pytest.skip("the double is built by tests/run")
-    (tmp_path / "libcuda.so.1").symlink_to(f"{build}/tests/gpu/libdriver_current.so")
+    (tmp_path / "libcuda.so.1").symlink_to(built("tests/gpu/libdriver_current.so"))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     script = """

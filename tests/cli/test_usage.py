@@ -2,8 +2,10 @@ import re
 import shutil
 
 import pytest
-from cli.shell import ROOT, VERBS, needs, run, tstage
+from support.build import ROOT
+from support.shell import needs, run, tstage
 
+VERBS = ["run", "status", "top", "metrics", "doctor", "wait", "create", "rm", "lock", "check"]
 MANUALS = ROOT / "cli/man"
 COMMANDS = [["tstage", verb] for verb in VERBS] + [["tstaged"], [ROOT / "deploy/hugepages"]]
 

@@ -2,7 +2,7 @@
  * killed holding all that it got. A command is a word and two numbers, as in "map-put 7 3". The
  * tables have two int64 components; a put fills both with its first number, and the second number
  * is a set of components. */
-#include <tstage.h>
+#include "../support/must.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -26,14 +26,6 @@ static struct {
     size_t count;
     tstage_tensor *tensors[2];
 } step;
-
-static void must(int status)
-{
-    if (status != TSTAGE_OK) {
-        fprintf(stderr, "actor: %s\n", tstage_last_error());
-        _exit(EXIT_FAILURE);
-    }
-}
 
 /* The first keeps a view, so that the put has a holder to record. */
 static tstage_tensor **values(void)

@@ -4,16 +4,15 @@ import os
 import select
 import signal
 import subprocess
-import time
-from pathlib import Path
 
 import numpy
+from support.build import BUILD
+from support.processes import PATIENCE, until
 
 import tstage
 
-PROGRAMS = Path(os.environ["TSTAGE_BUILD"]) / "tests/crash"
+PROGRAMS = BUILD / "tests/crash"
 DTYPES = ["int64", "int64"]
-PATIENCE = 30
 
 
 def values(number):
@@ -24,12 +23,6 @@ def stamp(tensors):
     """The number that fills a tuple, which has to be the same throughout."""
     (number,) = {int(element) for tensor in tensors for element in numpy.asarray(tensor)}
     return number
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "what was awaited never happened"
 
 
 def drain(take):

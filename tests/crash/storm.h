@@ -3,7 +3,7 @@
 #ifndef TESTS_STORM_H
 #define TESTS_STORM_H
 
-#include <tstage.h>
+#include "../support/must.h"
 
 #include <stdatomic.h>
 
@@ -49,7 +49,6 @@ struct ledger {
 extern struct ledger *ledger;
 
 void storm_fail(const char *what) __attribute__((noreturn));
-void must(int status);
 tstage_object *open_channel(tstage_client *client, enum channel channel);
 /* Takes one tuple from a queue or map and enters it in the ledger. False if none came. */
 bool consume(tstage_object *table, enum channel channel, int64_t timeout_ns);

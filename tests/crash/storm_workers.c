@@ -15,12 +15,6 @@ void storm_fail(const char *what)
     _exit(EXIT_FAILURE);
 }
 
-void must(int status)
-{
-    if (status != TSTAGE_OK)
-        storm_fail(tstage_last_error());
-}
-
 static bool came(int status)
 {
     if (status != TSTAGE_TIMEOUT)

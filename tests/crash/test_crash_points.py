@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from crash_scene import PATIENCE, PROGRAMS, Scene, stamp, start_broker, until, values
+from crash_scene import PROGRAMS, Scene, stamp, start_broker, values
+from support.build import ROOT, TSTAGED
+from support.processes import PATIENCE, until
 
 import tstage
 
-ROOT = Path(__file__).parents[2]
-TSTAGED = PROGRAMS.parents[1] / "broker/tstaged"
 NAMES = ["feed", "map", "mutex", "queue"]
 NOTHING = {
     "map": [],

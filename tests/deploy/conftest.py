@@ -1,8 +1,7 @@
 from pathlib import Path
 
 import pytest
-from cli.fixtures import environment, public, served, spawn  # noqa: F401
-from memory.conftest import reserve  # noqa: F401
+from cli.fixtures import environment, public, served  # noqa: F401
 
 
 @pytest.fixture

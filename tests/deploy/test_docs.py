@@ -13,14 +13,14 @@ HTML comments just above a fence change that:
 """
 
 import importlib.util
-import os
 import re
 import sys
 import textwrap
 from dataclasses import dataclass
 
 import pytest
-from cli.shell import ROOT, run
+from support.build import ROOT, built
+from support.shell import run
 
 BLOCK = re.compile(
     r"(?P<marks>(?:^ *<!--(?:(?!-->).)*-->\s*\n)*)^ *```(?P<language>\w*)\n(?P<code>.*?)^ *```$",
@@ -65,10 +65,10 @@ def command_for(file, folder):
         return [sys.executable, file]
     if file.endswith(".sh"):
         return ["bash", "-euo", "pipefail", file]
-    build = os.environ.get("TSTAGE_BUILD") or pytest.skip("TSTAGE_BUILD names no meson build")
-    flags = [f"-I{ROOT}/libclient/include", f"-L{build}/libclient", "-ltstage"]
+    library = built("libclient/libtstage.so").parent
+    flags = [f"-I{ROOT}/libclient/include", f"-L{library}", "-ltstage"]
     program = folder / file.removesuffix(".c")
-    run("cc", "-Wall", "-Werror", folder / file, "-o", program, *flags, f"-Wl,-R{build}/libclient")
+    run("cc", "-Wall", "-Werror", folder / file, "-o", program, *flags, f"-Wl,-R{library}")
     return [program]
 
 

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
-from cli.shell import NOBODY, ROOT, as_user, in_own_mounts, needs, needs_root, run
-from memory.support import MIB, Pool
+from support.build import ROOT
+from support.pages import MIB, Pool
+from support.shell import NOBODY, as_user, in_own_mounts, needs, needs_root, run
 
 SCRIPT = ROOT / "deploy/hugepages"
 PAGES = Pool(2 * MIB)

@@ -8,7 +8,8 @@ import sysconfig
 import zipfile
 
 import pytest
-from cli.shell import ROOT, needs, run
+from support.build import ROOT
+from support.shell import needs, run
 
 BUILD_PATIENCE = 900
 BARE = {"PATH": "/usr/bin:/bin", "LC_ALL": "C.UTF-8"}

@@ -12,10 +12,11 @@ import shutil
 import signal
 import socket
 import sys
-from pathlib import Path
 
 import pytest
-from cli.shell import NOBODY, PATIENCE, ROOT, as_user, in_own_mounts, needs, needs_root, run
+from support.build import ROOT
+from support.processes import PATIENCE, children_of
+from support.shell import NOBODY, as_user, in_own_mounts, needs, needs_root, run
 
 DEPLOY = ROOT / "deploy"
 
@@ -215,7 +216,7 @@ def test_images_entry_point_turns_healthy_and_stops_as_pid_1(host, spawn):
     engine = spawn(*host, "unshare", "--pid", "--fork", *inside, *entry)
     run(*host, "tstage", "wait")
     run(*host, *inside, *health)
-    run("kill", Path(f"/proc/{engine.pid}/task/{engine.pid}/children").read_text().strip())
+    run("kill", *map(str, children_of(engine.pid)))
     assert engine.wait(PATIENCE) == 0
 
 

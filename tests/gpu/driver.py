@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy
 import pytest
+from support.build import ROOT, built
+from support.processes import PATIENCE
 
 import tstage
 
-TESTS = Path(__file__).parents[1]
 UUIDS = [f"GPU-{d * 4}-{d * 2}-{d * 2}-{d * 2}-{d * 6}" for d in ("a0", "a1", "a2")]
 GPU_BYTES = 256 << 20
-MIB = 1 << 20
 
 
 def with_double(test=None, *, release="current", wrapper=(), **variables):
@@ -26,12 +26,13 @@ def with_double(test=None, *, release="current", wrapper=(), **variables):
         return functools.partial(with_double, release=release, wrapper=wrapper, **variables)
 
     def run(tmp_path):
-        if "TSTAGE_BUILD" not in os.environ:
-            pytest.skip("the double is built by tests/run")
-        double = Path(os.environ["TSTAGE_BUILD"], "tests", "gpu", f"libdriver_{release}.so")
-        (tmp_path / "libcuda.so.1").symlink_to(double)
+        (tmp_path / "libcuda.so.1").symlink_to(built(f"tests/gpu/libdriver_{release}.so"))
         environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
-        environment |= {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(TESTS), **variables}
+        environment |= {
+            "LD_LIBRARY_PATH": str(tmp_path),
+            "PYTHONPATH": str(ROOT / "tests"),
+            **variables,
+        }
         module = f"gpu.{Path(inspect.getfile(test)).stem}"
         code = f"import {module} as m, gpu.driver as d; d.main(m.{test.__name__}.body)"
         done = subprocess.run(
@@ -56,7 +57,7 @@ def main(test):
         known = {"broker": broker, "client": client}
         test(*(known[name] for name in inspect.signature(test).parameters))
         with broker.connect() as checker:
-            checker.check(timeout=20)
+            checker.check(timeout=PATIENCE)
 
 
 @functools.cache

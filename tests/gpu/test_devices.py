@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy
 import pytest
-from python.support import Peer, status_of
+from support.processes import Peer
+from support.tables import status_of
 
 import tstage
 

@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch
+from support.processes import until
 
 import tstage
 import tstage.torch
@@ -41,13 +42,6 @@ def mapping_at(address):
             if start <= address < end:
                 return line
     return ""
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "the awaited state never came"
-        time.sleep(0.05)
 
 
 @pytest.mark.filterwarnings("error:.*(pin them|near the GPU)")

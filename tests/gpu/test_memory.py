@@ -9,13 +9,15 @@ import stat
 
 import numpy
 import pytest
-from python.support import Peer, bytes_in_use, reader_of, until, until_memory_returns
+from support.build import BUILD
+from support.pages import MIB
+from support.processes import Peer, until
+from support.tables import bytes_in_use, reader_of, until_memory_returns
 
 import tstage
 
 from .driver import (
     GPU_BYTES,
-    MIB,
     UUIDS,
     Foreign,
     Stream,
@@ -252,7 +254,7 @@ def test_gpu_memory_is_exported_by_dlpack_and_never_as_a_buffer(client):
 
 @with_double
 def test_in_c_a_release_waits_only_for_the_stream_that_was_named(client):
-    library = ctypes.CDLL(f"{os.environ['TSTAGE_BUILD']}/libclient/libtstage.so")
+    library = ctypes.CDLL(str(BUILD / "libclient/libtstage.so"))
     library.tstage_tensor_data.restype = ctypes.c_uint64
     # A scalar of TSTAGE_UINT8, and options of 24 bytes that name a device.
     spec = (ctypes.c_int32 * 18)(6, 0)

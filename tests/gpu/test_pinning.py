@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy
 import pytest
 from broker.support import Daemon
-from python.support import Peer, address, filled, reader_of, until, until_memory_returns
+from support.pages import MIB
+from support.processes import Peer, until
+from support.tables import address, filled, reader_of, until_memory_returns
 
 import tstage
 
-from .driver import MIB, Stream, cuda, distinct, is_pinned, values, with_double
+from .driver import Stream, cuda, distinct, is_pinned, values, with_double
 
 NEAR = "near:gpu:0@0"
 

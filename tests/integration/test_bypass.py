@@ -3,12 +3,12 @@
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 import numpy
 import pytest
+from support.build import BUILD
 
-WARM = Path(os.environ["TSTAGE_BUILD"]) / "tests/integration/warm"
+WARM = BUILD / "tests/integration/warm"
 
 
 @pytest.mark.parametrize(("mode", "processes"), [("alone", 1), ("pair", 2)])

@@ -1,14 +1,11 @@
 """The library's surface, and the layers behind it."""
 
-import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
+from support.build import BUILD, ROOT
 
-ROOT = Path(__file__).parents[2]
-BUILD = Path(os.environ["TSTAGE_BUILD"])
 HEADER = ROOT / "libclient/include/tstage.h"
 
 # What each folder may include from the others; any may take the header's types.

@@ -3,19 +3,17 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
+from support.build import BUILD, TSTAGED
 
 import tstage
-
-BUILD = Path(os.environ["TSTAGE_BUILD"])
 
 
 @pytest.mark.parametrize(("workers", "rounds"), [("processes", 300), ("threads", 300)])
 def test_a_storm_tears_doubles_and_leaks_nothing(tmp_path, workers, rounds):
     socket = str(tmp_path / "socket")
-    with subprocess.Popen([BUILD / "broker/tstaged", "--socket", socket]) as broker:
+    with subprocess.Popen([TSTAGED, "--socket", socket]) as broker:
         try:
             with tstage.connect(socket=socket) as client:
                 storm = subprocess.run(

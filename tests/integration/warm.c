@@ -2,7 +2,7 @@
  * Warms up, says so, and after a byte of input makes 100,000 hand-offs of each kind between two
  * marks that strace can see. Prints how often the library called malloc between them. In a pair,
  * two processes poll each other's queue, for a side that sleeps does make a system call. */
-#include <tstage.h>
+#include "../support/must.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -30,14 +30,6 @@ void *__wrap_malloc(size_t size)
     return __real_malloc(size);
 }
 // NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
-
-static void must(int status)
-{
-    if (status != TSTAGE_OK) {
-        fprintf(stderr, "warm: %s\n", tstage_last_error());
-        _exit(EXIT_FAILURE);
-    }
-}
 
 static void mark(const char *name)
 {

@@ -1,18 +1,10 @@
 /* filler SIZE: fills a tensor, and prints the container's status as JSON, a NUL, and then the
  * kernel's own account of this process's mappings. */
-#include <tstage.h>
+#include "../support/must.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-static void check(int status)
-{
-    if (status != TSTAGE_OK) {
-        fprintf(stderr, "%s\n", tstage_last_error());
-        exit(EXIT_FAILURE);
-    }
-}
 
 int main(int argc, char **argv)
 {
@@ -20,12 +12,12 @@ int main(int argc, char **argv)
     tstage_client *client = NULL;
     tstage_tensor *tensor = NULL;
     char *status = NULL;
-    check(tstage_size_parse(argc == 2 ? argv[1] : "", &bytes));
-    check(tstage_connect(NULL, &client));
+    must(tstage_size_parse(argc == 2 ? argv[1] : "", &bytes));
+    must(tstage_connect(NULL, &client));
     struct tstage_spec spec = {TSTAGE_UINT8, 1, {(int64_t)bytes}};
-    check(tstage_tensor_alloc(client, &spec, NULL, &tensor));
+    must(tstage_tensor_alloc(client, &spec, NULL, &tensor));
     memset(tstage_tensor_data(tensor), 1, bytes);
-    check(tstage_client_status(client, &status));
+    must(tstage_client_status(client, &status));
     printf("%s%c", status, 0);
     free(status);
 

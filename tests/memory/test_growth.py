@@ -4,11 +4,12 @@ import random
 
 import numpy
 import pytest
-from python.support import Peer, until
+from support.pages import GIB, KIB, MIB
+from support.processes import Peer, until
 
 import tstage
 
-from .support import GIB, KIB, MIB, exhaust, has_stamp, resident_bytes, stamp
+from .support import exhaust, has_stamp, resident_bytes, stamp
 
 
 def need_room(client, nbytes):

@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
-from cli.shell import run
-from python.support import Peer, in_thread, until
+from support.pages import MIB
+from support.processes import Peer, in_thread, until
+from support.shell import run
 
 import tstage
 
-from .support import MIB, exhaust, fill, has_stamp, stamp
+from .support import exhaust, fill, has_stamp, stamp
 
 
 @pytest.fixture

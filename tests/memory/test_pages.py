@@ -7,11 +7,12 @@ import shlex
 from pathlib import Path
 
 import pytest
-from cli.shell import NOBODY, as_user, in_own_mounts, run
+from support.pages import GIB, MIB
+from support.shell import NOBODY, as_user, in_own_mounts, run
 
 import tstage
 
-from .support import BASE_PAGE, GIB, MIB, agreed_pages, exhaust, fill, has_stamp, stamp
+from .support import BASE_PAGE, agreed_pages, exhaust, fill, has_stamp, stamp
 
 UNPRIVILEGED = as_user(NOBODY) if os.geteuid() == 0 else []
 PR_SET_THP_DISABLE = 41

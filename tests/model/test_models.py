@@ -11,8 +11,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.shell import needs
 
-pytestmark = pytest.mark.skipif(not shutil.which("spin"), reason="Debian's spin is not installed")
+pytestmark = needs("spin")
 
 # Where two clients have the same role, only one has to be mortal.
 TWO_DEATHS = "DEATHS=2"

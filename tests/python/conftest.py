@@ -1,6 +1,5 @@
 import pytest
-
-from .support import PATIENCE, Peer
+from support.processes import PATIENCE
 
 
 @pytest.fixture
@@ -12,14 +11,6 @@ def client(client, broker):
 
 
 @pytest.fixture
-def peer(client):
-    """Starts a Peer, and kills it after the test."""
-    started = []
-
-    def start(function, *args):
-        started.append(Peer(function, *args))
-        return started[-1]
-
-    yield start
-    for each in started:
-        each.close()
+def peer(client, peer):
+    """Peers are killed before that check."""
+    return peer

@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support.processes import PATIENCE, has_exited, in_thread, stopped, until
+from support.tables import filled, plain
 
 import tstage
-
-from .support import PATIENCE, filled, has_exited, in_thread, plain, stopped, until
 
 
 def is_serving(socket):

@@ -6,10 +6,11 @@ import sys
 
 import numpy
 import pytest
+from support.processes import PATIENCE, in_thread
+from support.tables import address, bytes_in_use, filled, plain
 
 import tstage
 
-from .support import PATIENCE, address, bytes_in_use, filled, in_thread, plain
 from .test_tensors import NUMPY_DTYPES, OTHER_DTYPES
 
 READ_ONLY, IS_COPIED = 1, 2

@@ -2,11 +2,8 @@
 
 import numpy
 import pytest
-
-import tstage
-
-from .support import (
-    PATIENCE,
+from support.processes import PATIENCE, until
+from support.tables import (
     address,
     bytes_in_use,
     drain,
@@ -14,10 +11,11 @@ from .support import (
     plain,
     reader_of,
     status_of,
-    until,
     until_memory_returns,
     until_waiting,
 )
+
+import tstage
 
 
 def read_all(feed, shard=(0, 1)):

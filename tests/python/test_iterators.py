@@ -2,22 +2,19 @@
 
 import numpy
 import pytest
-
-import tstage
-
-from .support import (
-    PATIENCE,
+from support.processes import PATIENCE, in_thread, until
+from support.tables import (
     bytes_in_use,
     drain,
-    in_thread,
     names,
     plain,
     reader_of,
     status_of,
-    until,
     until_memory_returns,
     until_waiting,
 )
+
+import tstage
 
 
 @pytest.fixture(params=["feed", "queue", "map"])

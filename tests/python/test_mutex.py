@@ -6,10 +6,10 @@ import time
 
 import numpy
 import pytest
+from support.processes import PATIENCE, in_thread, stopped, until
+from support.tables import plain, status_of, until_waiting
 
 import tstage
-
-from .support import PATIENCE, in_thread, plain, status_of, stopped, until, until_waiting
 
 
 @pytest.fixture

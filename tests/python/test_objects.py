@@ -3,10 +3,10 @@
 import pickle
 
 import pytest
+from support.processes import until
+from support.tables import filled, names, plain, until_memory_returns
 
 import tstage
-
-from .support import filled, names, plain, until, until_memory_returns
 
 TABLES = ["map", "queue", "feed"]
 

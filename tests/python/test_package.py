@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import pickle
 import re
 import subprocess
@@ -14,10 +13,11 @@ from pathlib import Path
 
 import numpy
 import pytest
+from support.build import ROOT
+from support.processes import fd_count, until
+from support.tables import bytes_in_use, filled, reader_of
 
 import tstage
-
-from .support import bytes_in_use, filled, reader_of, until
 
 BUILT_INS = {
     "InvalidArgument": ValueError,
@@ -45,7 +45,7 @@ def test_an_error_is_a_built_in_too_reads_plainly_and_pickles(name):
 
 @pytest.mark.parametrize("name", [n for n in tstage.__all__ if n not in {"Error", *BUILT_INS}])
 def test_every_public_member_is_documented(name):
-    docs = Path(__file__).parents[2] / "docs"
+    docs = ROOT / "docs"
     code = re.findall(r"`+([^`]+)`+", (docs / "python.md").read_text())
     words = set(re.findall(r"\w+", " ".join(code)))
     members = {member for member in dir(getattr(tstage, name)) if not member.startswith("_")}
@@ -153,7 +153,7 @@ def test_calls_that_succeed_or_fail_leak_no_references(client):
 def test_clients_leave_no_descriptors_or_mappings_behind(broker, client):
     def footprint():
         mappings = Path("/proc/self/maps").read_text().count("memfd:")
-        return [len(os.listdir(f"/proc/{pid}/fd")) for pid in ("self", broker.pid)], mappings
+        return fd_count(), fd_count(broker.pid), mappings
 
     filled(client, 1)
     gc.collect()
@@ -167,7 +167,7 @@ def test_clients_leave_no_descriptors_or_mappings_behind(broker, client):
 
 def test_kept_tensors_cost_no_descriptors(client):
     kept = [filled(client, 0)]
-    before = len(os.listdir("/proc/self/fd"))
+    before = fd_count()
     kept += [filled(client, number, 1000) for number in range(1, 5000)]
-    assert len(os.listdir("/proc/self/fd")) <= before
+    assert fd_count() <= before
     assert [numpy.asarray(x)[-1] for x in kept] == list(range(5000))

@@ -8,21 +8,18 @@ import signal
 
 import numpy
 import pytest
-
-import tstage
-
-from .support import (
-    PATIENCE,
+from support.processes import PATIENCE, in_thread, until
+from support.tables import (
     bytes_in_use,
     drain,
     filled,
-    in_thread,
     names,
     plain,
     reader_of,
-    until,
     until_memory_returns,
 )
+
+import tstage
 
 
 @pytest.mark.parametrize("workers", ["processes", "threads"])

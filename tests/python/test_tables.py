@@ -2,10 +2,9 @@
 
 import numpy
 import pytest
+from support.tables import address, bytes_in_use, filled, plain, status_of
 
 import tstage
-
-from .support import address, bytes_in_use, filled, plain, status_of
 
 
 @pytest.fixture(params=["queue", "map", "ordered map"])

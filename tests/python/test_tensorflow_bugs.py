@@ -2,10 +2,10 @@
 
 import numpy
 import pytest
+from support.processes import PATIENCE, in_thread
+from support.tables import plain, reader_of, status_of, until_waiting
 
 import tstage
-
-from .support import PATIENCE, in_thread, plain, reader_of, status_of, until_waiting
 
 
 def octets(count, value=0):

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy
 import pytest
+from support.tables import bytes_in_use
 
 import tstage
-
-from .support import bytes_in_use
 
 LINES = (Path(__file__).parent / "data" / "tf-staging.jsonl").read_text().splitlines()
 TRACES = [json.loads(line) for line in LINES]

@@ -7,10 +7,9 @@ import weakref
 
 import numpy
 import pytest
+from support.tables import address, bytes_in_use, filled, plain
 
 import tstage
-
-from .support import address, bytes_in_use, filled, plain
 
 NUMPY_DTYPES = [
     "bool",

@@ -7,10 +7,9 @@ import struct
 
 import numpy
 import pytest
+from support.tables import bytes_in_use, plain
 
 import tstage
-
-from .support import bytes_in_use, plain
 
 CUBE = numpy.arange(60, dtype="int32").reshape(3, 4, 5)
 

@@ -2,10 +2,10 @@
 
 import numpy
 import pytest
+from support.processes import until
+from support.tables import address, bytes_in_use, filled, names, plain, until_memory_returns
 
 import tstage
-
-from .support import address, bytes_in_use, filled, names, plain, until, until_memory_returns
 
 
 def assign(client, name, value):

@@ -7,19 +7,10 @@ from pathlib import Path
 
 import numpy
 import pytest
+from support.processes import PATIENCE, in_thread, until
+from support.tables import filled, plain, reader_of, status_of, until_waiting
 
 import tstage
-
-from .support import (
-    PATIENCE,
-    filled,
-    in_thread,
-    plain,
-    reader_of,
-    status_of,
-    until,
-    until_waiting,
-)
 
 
 def full(kind, **limit):

@@ -4,19 +4,11 @@ import importlib
 import json
 import os
 import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
-
-
-def run(*command, **options):
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=120, check=False, **options
-    )
+from support.build import ROOT
+from support.shell import run
 
 
 def write_script(path, body):
@@ -38,7 +30,7 @@ def install(tmp_path):
     def install(*groups, missing="", uid=0):
         # Bash takes EUID from the environment if it is there.
         environment = {"PATH": str(tmp_path), "MISSING": missing, "EUID": str(uid)}
-        return run(ROOT / "deploy/install-dependencies", *groups, env=environment)
+        return run(ROOT / "deploy/install-dependencies", *groups, env=environment, status=None)
 
     return install
 
@@ -75,7 +67,7 @@ def test_an_unknown_group_is_refused_before_anything_is_installed(install):
 def test_an_old_python_is_refused_with_the_remedy(tmp_path):
     write_script(tmp_path / "old", '[ "$1" = -V ] && echo Python 3.10.12')
     environment = os.environ | {"PYTHON": str(tmp_path / "old")}
-    done = run(ROOT / "deploy/python-environment", tmp_path / "env", env=environment)
+    done = run(ROOT / "deploy/python-environment", tmp_path / "env", env=environment, status=None)
     assert done.returncode == 1
     assert "3.11 or later" in done.stderr
     assert "Python 3.10.12" in done.stderr
@@ -84,7 +76,7 @@ def test_an_old_python_is_refused_with_the_remedy(tmp_path):
 
 def test_a_folder_of_other_files_is_never_cleared_for_an_environment(tmp_path):
     (tmp_path / "thesis.tex").write_text("precious")
-    done = run(ROOT / "deploy/python-environment", tmp_path)
+    done = run(ROOT / "deploy/python-environment", tmp_path, status=None)
     assert done.returncode == 1
     assert "is not empty" in done.stderr
     assert (tmp_path / "thesis.tex").read_text() == "precious"
@@ -112,14 +104,14 @@ def test_the_summary_adds_up_runners_and_counts_a_broken_one_as_a_failure(tmp_pa
         if cases:
             report.write_text(f"<testsuites><testsuite>{cases}</testsuite></testsuites>")
         arguments += [report, str(status)]
-    done = run(sys.executable, ROOT / "tests/summarize.py", *arguments)
+    done = run(sys.executable, ROOT / "tests/summarize.py", *arguments, status=None)
     assert done.stdout.splitlines()[-1] == summary
     assert (done.returncode == 0) == (" 0 failed" in summary)
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the benchmark pins two processes")
 def test_the_handoff_benchmark_prints_every_figure_as_json():
-    done = run(ROOT / "tests/bench/run", "handoff", "--json", "--quick")
+    done = run(ROOT / "tests/bench/run", "handoff", "--json", "--quick", status=None, timeout=120)
     assert done.returncode == 0, done.stderr
     figures = json.loads(done.stdout)
     for row in ("cache_line", "rte_ring", "unix_socket", "iceoryx", "queue", "map", "map_64MiB"):

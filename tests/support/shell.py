@@ -1,21 +1,15 @@
 """Running the programs as a user at a shell would."""
 
-import ctypes
 import json
 import os
-import select
 import shutil
 import subprocess
-import time
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 60
-VERBS = ["run", "status", "top", "metrics", "doctor", "wait", "create", "rm", "lock", "check"]
+from .processes import PATIENCE
+
 NOBODY = 65534
-PIDFD_OPEN = 434  # on every architecture; some builds of Python have no os.pidfd_open
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
@@ -48,14 +42,6 @@ def objects(*arguments):
     return {entry["name"]: entry for entry in document(*arguments)["objects"]}
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return result
-
-
 def as_user(uid, *groups):
     """The words that run a command as another user."""
     listed = f"--groups={','.join(map(str, groups))}" if groups else "--clear-groups"
@@ -68,15 +54,3 @@ def in_own_mounts(script, *arguments, **options):
     if run(*unshare, "true", status=None).returncode:
         pytest.skip("mount namespaces are not allowed here")
     return run(*unshare, "bash", "-euc", script, "bash", *arguments, **options)
-
-
-class Watched:
-    """A process that is not our child, whose end can be waited for."""
-
-    def __init__(self, pid):
-        self.pid = int(pid)
-        self.descriptor = os.fdopen(ctypes.CDLL(None).syscall(PIDFD_OPEN, self.pid, 0), "rb")
-
-    def ends(self, within=PATIENCE):
-        with self.descriptor:
-            return bool(select.select([self.descriptor], [], [], within)[0])

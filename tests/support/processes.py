@@ -1,9 +1,11 @@
 """Other processes and threads for the tests, and ways to wait for what they do."""
 
 import contextlib
+import ctypes
 import inspect
 import multiprocessing
 import os
+import select
 import signal
 import threading
 import time
@@ -11,10 +13,9 @@ import traceback
 from concurrent.futures import Future
 from pathlib import Path
 
-import numpy
-
 # How long a test waits for something that should happen at once.
-PATIENCE = 20
+PATIENCE = 60
+PIDFD_OPEN = 434  # on every architecture; some builds of Python have no os.pidfd_open
 
 
 class Peer:
@@ -89,32 +90,13 @@ def in_thread(function, *args, **kwargs):
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "the awaited state never came"
-        time.sleep(0.002)
-
-
-def names(client):
-    return sorted(entry["name"] for entry in client.status()["objects"])
-
-
-def status_of(client, name):
-    (entry,) = (entry for entry in client.status()["objects"] if entry["name"] == name)
-    return entry
-
-
-def until_waiting(client, name, count=1):
-    """Returns once exactly `count` calls sleep on the object."""
-    until(lambda: len(status_of(client, name)["waiters"]) == count)
-
-
-def bytes_in_use(client):
-    return client.status()["bytes_in_use"]
-
-
-def until_memory_returns(client):
-    until(lambda: bytes_in_use(client) == 0)
+    """Returns the first true value of `condition`, which it asks less and less often."""
+    started = time.monotonic()
+    while not (result := condition()):
+        waited = time.monotonic() - started
+        assert waited < PATIENCE, "the awaited state never came"
+        time.sleep(min(waited / 10, 0.02))
+    return result
 
 
 def process_stat(pid):
@@ -139,27 +121,21 @@ def stopped(pid):
         os.kill(pid, signal.SIGCONT)
 
 
-def filled(client, value, shape=4, dtype="int64"):
-    tensor = client.empty(shape, dtype)
-    numpy.asarray(tensor)[...] = value
-    return tensor
+def children_of(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
-def plain(tensors):
-    """The values of a tuple as Python numbers and lists."""
-    return [numpy.asarray(tensor).tolist() for tensor in tensors]
+def fd_count(pid="self"):
+    return len(os.listdir(f"/proc/{pid}/fd"))
 
 
-def address(tensor):
-    return numpy.asarray(tensor).ctypes.data
+class Watched:
+    """A process that is not our child, whose end can be waited for."""
 
+    def __init__(self, pid):
+        self.pid = int(pid)
+        self.descriptor = os.fdopen(ctypes.CDLL(None).syscall(PIDFD_OPEN, self.pid, 0), "rb")
 
-def drain(iterator):
-    """The first component of each tuple, to the end of the stream."""
-    return [plain(values)[0] for values in iterator]
-
-
-def reader_of(source, **options):
-    iterator = source.client.iterator(source.dtypes)
-    iterator.make(source, **options)
-    return iterator
+    def ends(self, within=PATIENCE):
+        with self.descriptor:
+            return bool(select.select([self.descriptor], [], [], within)[0])
