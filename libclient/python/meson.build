@@ -9,6 +9,7 @@ if meson.version().version_compare('>=1.3')
       'native/call.c',
       'native/client.c',
       'native/dlpack.c',
+      'native/element.c',
       'native/errors.c',
       'native/gather.c',
       'native/gpu.c',

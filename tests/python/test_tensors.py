@@ -7,15 +7,10 @@ import weakref
 
 import numpy
 import pytest
-from support.tables import address, bytes_in_use, filled, plain
+from support.tables import NUMPY_DTYPES, address, bytes_in_use, filled, plain
 
 import tstage
 
-NUMPY_DTYPES = [
-    "bool",
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *("float16", "float32", "float64", "complex64", "complex128"),
-]
 OTHER_DTYPES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 
 

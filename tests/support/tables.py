@@ -4,6 +4,12 @@ import numpy
 
 from .processes import until
 
+NUMPY_DTYPES = [
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+]
+
 
 def filled(client, value, shape=4, dtype="int64"):
     tensor = client.empty(shape, dtype)

@@ -172,6 +172,16 @@ PyObject *dlpack_export(struct tensor *self, PyObject *const *args, Py_ssize_t n
 /* Returns the capsule that keeps *array valid. */
 PyObject *dlpack_import(PyObject *value, void *stream, struct foreign_array *array);
 
+/* ---- element.c ---- */
+
+PyObject *element_item(struct tensor *self, PyObject *ignored);
+PyObject *element_int(struct tensor *self);
+PyObject *element_float(struct tensor *self);
+PyObject *element_complex(struct tensor *self, PyObject *ignored);
+PyObject *element_index(struct tensor *self);
+int element_bool(struct tensor *self);
+PyObject *element_compare(struct tensor *self, PyObject *other, int operation);
+
 /* ---- gpu.c ---- */
 
 /* A CUstream from a handle or a torch.cuda.Stream; NULL for None. */
@@ -201,6 +211,10 @@ int source_open(struct source *source, struct client *client, PyObject *value, i
 void source_close(struct source *source);
 /* Fails unless `dtype` holds the bool, int, float or complex exactly. */
 int scalar_encode(PyObject *number, int32_t dtype, unsigned char out[MAX_SCALAR_SIZE]);
+PyObject *scalar_decode(const unsigned char *element, int32_t dtype);
+/* Rounds a Python int, float or complex to the precision of a floating dtype, as NumPy does before
+ * it compares one with an array. Returns any other number as it is. */
+PyObject *scalar_round(PyObject *number, int32_t dtype);
 
 /* ---- resource.c ---- */
 

@@ -1,4 +1,4 @@
-/* Stores a Python number as one element of a dtype, if no digit of it is lost. */
+/* One element of any dtype, from and to a Python number. */
 #include "native.h"
 
 #include <float.h>
@@ -20,12 +20,19 @@ static const struct float_format float_formats[DTYPE_END] = {
     [TSTAGE_FLOAT8_E4M3FN] = {4, 3, false}, [TSTAGE_FLOAT8_E5M2] = {5, 2, true},
 };
 
+/* Of the value's leading bit, or that of the smallest normal number if the value is below it. */
+static int exponent_of(long double value, struct float_format format)
+{
+    const int least = 2 - (1 << (format.exponent_bits - 1));
+    return value == 0 || ilogbl(value) < least ? least : ilogbl(value);
+}
+
 static bool encode_float(long double value, struct float_format format, uint64_t *bits)
 {
     const uint64_t sign_bit = UINT64_C(1) << (format.exponent_bits + format.fraction_bits);
     const uint64_t nan = sign_bit - 1;
     const uint64_t infinity = nan >> format.fraction_bits << format.fraction_bits;
-    const int min_exponent = 2 - (1 << (format.exponent_bits - 1));
+    const int min_exponent = exponent_of(0, format);
 
     *bits = signbit(value) ? sign_bit : 0;
     if (!isfinite(value)) {
@@ -33,7 +40,7 @@ static bool encode_float(long double value, struct float_format format, uint64_t
         return isnan(value) || format.has_infinity;
     }
 
-    int exponent = value == 0 || ilogbl(value) < min_exponent ? min_exponent : ilogbl(value);
+    int exponent = exponent_of(value, format);
     long double significand = scalbnl(fabsl(value), format.fraction_bits - exponent);
     /* A normal number's leading one carries into the exponent field, which biases it. */
     uint64_t magnitude =
@@ -105,4 +112,67 @@ int scalar_encode(PyObject *number, int32_t dtype, unsigned char out[MAX_SCALAR_
                        "numpy.asarray(value, '%s')",
                        tstage_dtype_name(dtype), number, tstage_dtype_name(dtype));
     return 0;
+}
+
+static double decode_float(const unsigned char *element, size_t size, struct float_format format)
+{
+    uint64_t bits = 0;
+    memcpy(&bits, element, size);
+    const uint64_t sign_bit = UINT64_C(1) << (format.exponent_bits + format.fraction_bits);
+    const uint64_t leading_one = UINT64_C(1) << format.fraction_bits;
+    const uint64_t infinity = sign_bit - leading_one;
+    uint64_t magnitude = bits & (sign_bit - 1);
+
+    double value;
+    if (format.has_infinity ? magnitude >= infinity : magnitude == sign_bit - 1) {
+        value = magnitude == infinity ? INFINITY : NAN;
+    } else {
+        /* This undoes the carry of encode_float(). */
+        uint64_t steps = magnitude < leading_one ? 0 : magnitude / leading_one - 1;
+        value = scalbn((double)(magnitude - steps * leading_one),
+                       exponent_of(0, format) + (int)steps - format.fraction_bits);
+    }
+    return bits & sign_bit ? -value : value;
+}
+
+PyObject *scalar_decode(const unsigned char *element, int32_t dtype)
+{
+    struct float_format format = float_formats[dtype];
+    size_t size = tstage_dtype_size(dtype);
+    if (dtype_codes[dtype].dlpack == DLPACK_COMPLEX)
+        return PyComplex_FromDoubles(decode_float(element, size / 2, format),
+                                     decode_float(element + size / 2, size / 2, format));
+    if (format.exponent_bits)
+        return PyFloat_FromDouble(decode_float(element, size, format));
+    if (dtype == TSTAGE_BOOL)
+        return PyBool_FromLong(*element);
+
+    bool negative = dtype_codes[dtype].dlpack == DLPACK_INT && element[size - 1] & 0x80;
+    uint64_t bits = negative ? UINT64_MAX : 0;
+    memcpy(&bits, element, size);
+    return negative ? PyLong_FromLongLong((int64_t)bits) : PyLong_FromUnsignedLongLong(bits);
+}
+
+/* To the nearest, with ties to even. The exponent has no upper limit. */
+static double round_float(double value, struct float_format format)
+{
+    if (!isfinite(value))
+        return value;
+    int shift = format.fraction_bits - exponent_of(value, format);
+    return scalbn(rint(scalbn(value, shift)), -shift);
+}
+
+PyObject *scalar_round(PyObject *number, int32_t dtype)
+{
+    struct float_format format = float_formats[dtype];
+    /* NumPy's scalars are the ones with a buffer, and have a dtype of their own. */
+    if (!format.exponent_bits || PyObject_CheckBuffer(number))
+        return Py_NewRef(number);
+    if (PyComplex_Check(number))
+        return PyComplex_FromDoubles(round_float(PyComplex_RealAsDouble(number), format),
+                                     round_float(PyComplex_ImagAsDouble(number), format));
+    if (!PyLong_Check(number) && !PyFloat_Check(number))
+        return Py_NewRef(number);
+    double value = PyFloat_AsDouble(number);
+    return PyErr_Occurred() ? NULL : PyFloat_FromDouble(round_float(value, format));
 }

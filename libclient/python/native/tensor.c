@@ -190,6 +190,18 @@ static PyObject *tensor_array(PyObject *self, PyObject *args, PyObject *kwargs)
     return array;
 }
 
+/* Without this, bytes() would take an integer tensor of shape () for a length. */
+static PyObject *tensor_bytes(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    return PyBytes_FromObject(self);
+}
+
+/* By identity. A type that compares does not inherit its hash. */
+static Py_hash_t tensor_hash(PyObject *self)
+{
+    return ((hashfunc)PyType_GetSlot(&PyBaseObject_Type, Py_tp_hash))(self);
+}
+
 int parse_tensor_opts(PyObject *device, PyObject *timeout, struct tstage_tensor_opts *opts)
 {
     *opts = TSTAGE_TENSOR_OPTS(.timeout_ns = 0);
@@ -305,6 +317,10 @@ static PyMethodDef tensor_methods[] = {
     FAST_METHOD("to", tensor_to,
                 "to($self, device, *, timeout=0)\n--\n\n"
                 "Return a writable copy on `device`, waiting up to `timeout` for memory."),
+    {"item", (PyCFunction)element_item, METH_NOARGS,
+     "item($self)\n--\n\nReturn the only element as a bool, int, float or complex."},
+    {"__complex__", (PyCFunction)element_complex, METH_NOARGS, NULL},
+    {"__bytes__", tensor_bytes, METH_NOARGS, NULL},
     FAST_METHOD("_write", tensor_write,
                 "_write($self, offset, source)\n--\n\n"
                 "Store the elements of `source`, row-major, `offset` bytes into this tensor."),
@@ -346,6 +362,12 @@ PyType_Spec tensor_spec = {
                         "memoryview()."},
             {Py_tp_dealloc, tensor_dealloc},
             {Py_tp_repr, tensor_repr},
+            {Py_tp_hash, tensor_hash},
+            {Py_tp_richcompare, element_compare},
+            {Py_nb_bool, element_bool},
+            {Py_nb_int, element_int},
+            {Py_nb_float, element_float},
+            {Py_nb_index, element_index},
             {Py_tp_methods, tensor_methods},
             {Py_tp_getset, tensor_attributes},
             {Py_tp_members, tensor_members},
