@@ -102,6 +102,8 @@ static int create_object(const struct arguments *args, const struct kind *kind, 
         TSTAGE_OBJECT_OPTS(.components = count ? components : NULL,
                            .component_count = (uint32_t)count, .device = args->option[OPT_DEVICE]);
     definition.capacity = option_number(args, OPT_CAPACITY);
+    if (kind->open == tstage_feed_open && args->option[OPT_CAPACITY] && !definition.capacity)
+        usage_error(args->verb, "a feed has no unlimited capacity; give 1 or more");
     definition.memory_limit = option_size(args, OPT_MEMORY_LIMIT);
     if (args->option[OPT_ORDERED])
         definition.flags |= TSTAGE_ORDERED;
@@ -118,6 +120,12 @@ static int create_object(const struct arguments *args, const struct kind *kind, 
     if (status == TSTAGE_OK)
         status = kind->open(client, args->operands[1], &definition, &object);
     int code = conclude(status);
+    /* A mutex has no TYPE, so the library takes "strict" for an option that was left out. */
+    if (object && args->option[OPT_COLOCATION] &&
+        tstage_object_definition(object)->flags & ~definition.flags & TSTAGE_COLOCATION_WARN) {
+        complain("'%s' exists with --colocation warn, not strict", args->operands[1]);
+        code = EXIT_ALREADY_EXISTS;
+    }
     tstage_object_close(object);
     tstage_close(client);
     return code;

@@ -60,6 +60,45 @@ def test_another_definition_exits_with_5_and_shows_both():
     assert "int32" in message
 
 
+@pytest.mark.parametrize(
+    ("words", "option", "default", "other"),
+    [
+        ("feed x int8", "--capacity", "4", "8"),
+        ("feed x int8", "--slow", "block", "skip"),
+        ("map x int8", "--capacity", "0", "8"),
+        ("queue x int8", "--memory-limit", "0", "1K"),
+        ("variable x int8:", "--colocation", "strict", "warn"),
+        ("mutex x", "--colocation", "strict", "warn"),
+        ("container x", "--quota", "0", "1G"),
+    ],
+)
+def test_an_option_has_to_hold_even_if_it_is_the_default(words, option, default, other):
+    for has, asked in ((default, other), (other, default)):
+        for value, status in ((has, 0), (asked, 5), (has, 0)):
+            tstage("create", *words.split(), option, value, status=status)
+        tstage("rm", *words.split()[:2])
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "value"),
+    [
+        ("feed", "capacity", 0),
+        ("feed", "capacity", 65536),
+        ("queue", "capacity", -1),
+        ("queue", "capacity", 2**63),
+        ("map", "memory_limit", 2**63),
+        ("feed", "slow", "SKIP"),
+        ("map", "colocation", "loose"),
+        ("map", "device", "moon"),
+    ],
+)
+def test_create_refuses_what_python_refuses(client, kind, option, value):
+    with pytest.raises(library.InvalidArgument):
+        getattr(client, kind)("x", ["int8"], **{option: value})
+    tstage("create", kind, "x", "int8", f"--{option.replace('_', '-')}={value}", status=2)
+    assert objects() == {}
+
+
 def test_rm_spares_an_object_of_another_kind():
     tstage("create", "mutex", "x")
     assert "is a mutex, not a map" in tstage("rm", "--force", "map", "x", status=5).stderr

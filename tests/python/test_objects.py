@@ -1,5 +1,7 @@
 """Names, definitions and the lifetime of objects."""
 
+import functools
+import inspect
 import pickle
 
 import pytest
@@ -52,6 +54,44 @@ def test_another_definition_is_refused_and_shown(client, dtypes, options, words)
         client.map("m", dtypes, **options)
     assert plain(client.map("m", ["int64"], capacity=5).peek(1)) == [7]
     assert plain(client.map("m", capacity=5).get(1)) == [7]
+
+
+# For each option, its default and another value.
+COMMON = {"ephemeral": (False, True), "colocation": ("strict", "warn")}
+LIMITS = {"capacity": (0, 8), "memory_limit": (0, "1K")}
+OPTIONS = {
+    "map": COMMON | LIMITS | {"ordered": (False, True)},
+    "queue": COMMON | LIMITS,
+    "feed": COMMON | {"capacity": (4, 8), "slow": ("block", "skip")},
+    "mutex": COMMON,
+    "variable": COMMON,
+}
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_an_option_that_is_given_has_to_hold_even_if_it_is_the_default(client, kind):
+    by_name = getattr(client, kind)
+    placement = {"shapes", "device", "colocate_with"}
+    assert OPTIONS[kind].keys() == inspect.unwrap(by_name).__kwdefaults__.keys() - placement
+    for option, values in OPTIONS[kind].items():
+        for has, asked in (values, values[::-1]):
+            _held = create(client, kind, "x", **{option: has})
+            for call in (by_name, functools.partial(create, client, kind)):
+                with pytest.raises(tstage.AlreadyExists, match=r"\bx\b"):
+                    call("x", **{option: asked})
+                call("x", **{option: has})
+            by_name("x")
+            client.remove("x")
+
+
+def test_a_refusal_names_each_difference_and_keeps_nothing_open(client):
+    feed = client.feed("f", ["int8"], capacity=8, slow="skip", ephemeral=True)
+    assert client.feed("f", capacity=None, ephemeral=1).capacity == 8
+    with pytest.raises(tstage.AlreadyExists) as refusal:
+        client.feed("f", capacity=4, slow="block")
+    feed.close()
+    assert "with capacity=8, not 4 and slow='skip', not 'block'" in str(refusal.value)
+    assert names(client) == []
 
 
 @pytest.mark.parametrize("first", [*TABLES, "mutex", "variable"])

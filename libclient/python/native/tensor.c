@@ -291,6 +291,12 @@ static PyObject *tensor_spent(struct tensor *self, void *Py_UNUSED(closure))
     return PyBool_FromLong(is_spent(self));
 }
 
+static PyObject *tensor_fields(struct tensor *self, void *Py_UNUSED(closure))
+{
+    const tstage_object *variable = variable_of(self);
+    return variable ? definition_to_python(tstage_object_definition(variable)) : PyTuple_New(0);
+}
+
 static PyObject *tensor_repr(struct tensor *self)
 {
     const struct tstage_spec *spec = &self->spec;
@@ -343,6 +349,7 @@ static PyGetSetDef tensor_attributes[] = {
     {"nbytes", (getter)tensor_nbytes, NULL, "The size of the elements together.", NULL},
     {"readonly", (getter)tensor_readonly, NULL, "Whether others may be reading it.", NULL},
     {"spent", (getter)tensor_spent, NULL, "Whether a put has moved it.", NULL},
+    {"_fields", (getter)tensor_fields, NULL, "A variable's definition.", NULL},
     {0},
 };
 

@@ -1,10 +1,11 @@
 """Connecting, and opening objects by name."""
 
+import functools
 import json
 import os
 import weakref
-from collections.abc import Sequence
-from typing import Any, Literal, Self, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, ParamSpec, Self, TypeVar
 
 from tstage import _native
 from tstage._definition import (
@@ -17,27 +18,49 @@ from tstage._definition import (
     SizeLike,
     components_of,
     define,
+    differences,
     flag_for,
 )
 from tstage._errors import AlreadyExists, InvalidArgument
 from tstage._native import Tensor
 from tstage._objects import Feed, Iterator, Map, Mutex, Queue
 
-_Kind = TypeVar("_Kind", Map, Queue, Feed)
+_Arguments = ParamSpec("_Arguments")
+_Opened = TypeVar("_Opened", bound=_native.Object | Tensor)
 
 _DEFAULT_FEED_CAPACITY = 4
+
+
+def _holds_to_given_options(method: Callable[_Arguments, _Opened]) -> Callable[_Arguments, _Opened]:
+    """Refuses an existing object that lacks an option which the caller wrote out.
+
+    The library does so too, but it takes an option that has its default value for one left out.
+    """
+
+    @functools.wraps(method)
+    def checked(*args: _Arguments.args, **options: _Arguments.kwargs) -> _Opened:
+        opened = method(*args, **options)
+        if different := differences(Definition(*opened._fields), options):
+            message = f"{opened!r} exists with {different}. Open it by name alone, or remove it"
+            del opened  # The traceback would keep an ephemeral object alive.
+            raise AlreadyExists(message)
+        return opened
+
+    return checked
 
 
 class Client(_native.Client):
     """A connection to one container of a broker. tstage.connect() makes one.
 
     With dtypes, map(), queue() and feed() create the object or open an equal one. With the name
-    alone they only open. An ephemeral object is destroyed once no client has it open.
+    alone they only open, and any option that is given has to be the object's. An ephemeral object
+    is destroyed once no client has it open.
     """
 
     __slots__ = ("__weakref__",)
     __module__ = "tstage"
 
+    @_holds_to_given_options
     def map(
         self,
         name: str,
@@ -63,8 +86,9 @@ class Client(_native.Client):
             capacity=capacity,
             memory_limit=memory_limit,
         )
-        return self._open(Map, name, definition)
+        return Map._new(self, name, definition)
 
+    @_holds_to_given_options
     def queue(
         self,
         name: str,
@@ -88,8 +112,9 @@ class Client(_native.Client):
             capacity=capacity,
             memory_limit=memory_limit,
         )
-        return self._open(Queue, name, definition)
+        return Queue._new(self, name, definition)
 
+    @_holds_to_given_options
     def feed(
         self,
         name: str,
@@ -119,25 +144,9 @@ class Client(_native.Client):
             flags=flag_for("slow", slow, "block", "skip", _native.SKIP_SLOW),
             capacity=0 if capacity == _DEFAULT_FEED_CAPACITY else capacity,
         )
-        return self._open(Feed, name, definition)
+        return Feed._new(self, name, definition)
 
-    def _open(self, kind: type[_Kind], name: str, asked: Definition) -> _Kind:
-        opened = kind._new(self, name, asked)
-        if asked.components:
-            return opened
-
-        # The library opens whatever has the name. Options given beside it must still hold.
-        found = opened._definition
-        if (
-            asked.flags & ~found.flags
-            or asked.capacity not in (0, found.capacity)
-            or asked.memory_limit not in (0, found.memory_limit)
-        ):
-            message = f"{opened!r} exists, but without the options given; open it by name alone"
-            opened.close()
-            raise AlreadyExists(message)
-        return opened
-
+    @_holds_to_given_options
     def mutex(
         self,
         name: str,
@@ -167,6 +176,7 @@ class Client(_native.Client):
             )
         return Iterator._new(self, Definition(components_of(dtypes, shapes)))
 
+    @_holds_to_given_options
     def variable(
         self,
         name: str,

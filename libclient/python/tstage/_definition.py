@@ -1,7 +1,7 @@
 """Turns the options of a constructor into the definition that the extension takes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
 
 from tstage import _native
@@ -24,6 +24,22 @@ class Definition(NamedTuple):
     memory_limit: int = 0
     device: str | None = None
     id: int = 0
+
+    @property
+    def ephemeral(self) -> bool:
+        return bool(self.flags & _native.EPHEMERAL)
+
+    @property
+    def ordered(self) -> bool:
+        return bool(self.flags & _native.ORDERED)
+
+    @property
+    def slow(self) -> Literal["block", "skip"]:
+        return "skip" if self.flags & _native.SKIP_SLOW else "block"
+
+    @property
+    def colocation(self) -> Colocation:
+        return "warn" if self.flags & _native.COLOCATION_WARN else "strict"
 
 
 def size_in_bytes(size: SizeLike, what: str) -> int:
@@ -87,3 +103,24 @@ def define(
         0 if memory_limit is None else size_in_bytes(memory_limit, "memory_limit"),
         _native.placement(device, colocate_with),
     )
+
+
+def differences(found: Definition, options: Mapping[str, Any]) -> str:
+    """The options that `found` does not have, in words. None stands for one that was left out."""
+    given = {name: value for name, value in options.items() if value is not None}
+    asked = {name: read(given[name]) for name, read in _OPTION_READERS.items() if name in given}
+    return " and ".join(
+        f"{name}={getattr(found, name)!r}, not {value!r}"
+        for name, value in asked.items()
+        if getattr(found, name) != value
+    )
+
+
+_OPTION_READERS: dict[str, Callable[[Any], object]] = {
+    "capacity": int,
+    "memory_limit": lambda size: size_in_bytes(size, "memory_limit"),
+    "ordered": bool,
+    "slow": str,
+    "ephemeral": bool,
+    "colocation": str,
+}

@@ -64,12 +64,12 @@ class _Named(_Handle, _native.Object):
     @property
     def ephemeral(self) -> bool:
         """Whether it is destroyed once no client has it open."""
-        return bool(self._definition.flags & _native.EPHEMERAL)
+        return self._definition.ephemeral
 
     @property
     def colocation(self) -> Colocation:
         """Whether use from another device is refused ('strict') or counted ('warn')."""
-        return "warn" if self._definition.flags & _native.COLOCATION_WARN else "strict"
+        return self._definition.colocation
 
     def _describe(self) -> list[str]:
         return [repr(self.name)]
@@ -112,7 +112,7 @@ class Map(_native.Map, _Store):
     @property
     def ordered(self) -> bool:
         """Whether pop() takes the smallest ready key."""
-        return bool(self._definition.flags & _native.ORDERED)
+        return self._definition.ordered
 
 
 class Queue(_native.Queue, _Store):
@@ -131,7 +131,7 @@ class Feed(_native.Feed, _Table):
     @property
     def slow(self) -> Literal["block", "skip"]:
         """Whether a slow reader holds producers back or loses its oldest tuple."""
-        return "skip" if self._definition.flags & _native.SKIP_SLOW else "block"
+        return self._definition.slow
 
 
 class Mutex(_native.Mutex, _Named):
