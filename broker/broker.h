@@ -3,8 +3,8 @@
 #define BROKER_BROKER_H
 
 #include <device/gpu.h>
+#include <shm/kind.h>
 #include <shm/message.h>
-#include <shm/object.h>
 
 #include <sys/queue.h>
 #include <sys/types.h>

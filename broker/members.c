@@ -3,7 +3,6 @@
 #include "broker.h"
 
 #include <shm/recovery.h>
-#include <shm/tables.h>
 
 #include <errno.h>
 #include <fcntl.h>
@@ -162,22 +161,17 @@ int member_attach(struct connection *connection, struct container *container,
     return TSTAGE_OK;
 }
 
-/* A client that shut down has taken its readers off the feed itself, but has left their tuples. */
-static void leave_feed(struct container *container, const struct object *feed, uint32_t client)
-{
-    struct shm_op op;
-    container_op(container, &op);
-    shm_feed_forget(&feed->handle, client);
-    if (feed->state == OBJECT_NAMED &&
-        !container_succeeded(container, shm_feed_prune(&op, &feed->handle)))
-        upkeep_request_collection(container);
-}
-
 /* Ends the client's part in an object, other than having it open. The object may be freed. */
 static void withdraw(struct container *container, struct object *object, uint32_t client)
 {
-    if (object->handle.definition.kind == TSTAGE_FEED)
-        leave_feed(container, object, client);
+    const struct shm_kind *kind = object->handle.kind;
+    struct shm_op op;
+    container_op(container, &op);
+    if (kind->withdraw)
+        kind->withdraw(&object->handle, client);
+    if (kind->tidy && object->state == OBJECT_NAMED &&
+        !container_succeeded(container, kind->tidy(&op, &object->handle)))
+        upkeep_request_collection(container);
     if (object->handle.definition.flags & SHM_TEMPORARY && object->creator == client)
         object_destroy(container, object);
     else

@@ -90,7 +90,7 @@ static struct object *load(struct container *container, shm_ref ref)
     container_op(container, &op);
     if (object && shm_handle_load(&op, ref, &object->handle) == SHM_OK) {
         object->creator = (uint32_t)shm_load(&object->handle.shared->creator);
-        if (object->handle.definition.kind != TSTAGE_VARIABLE)
+        if (!object->handle.kind->has_value)
             return object;
         object->value = shm_tensor_at(&op, shm_load(&object->handle.shared->value));
         if (object->value)
@@ -187,10 +187,10 @@ int object_create(struct member *member, const struct shm_request *request, stru
     return status;
 }
 
-/* A mutex or a variable has no contents, so nothing about it has to wait for a collection. */
+/* An object that has no contents need not wait for a collection. */
 static void mark_destroyed(struct container *container, struct object *object)
 {
-    bool has_contents = object->handle.definition.kind <= TSTAGE_FEED;
+    bool has_contents = object->handle.kind->holds_tuples;
     object->state = has_contents ? OBJECT_DESTROYED : OBJECT_EMPTIED;
     if (has_contents)
         upkeep_request_collection(container);

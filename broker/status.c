@@ -1,8 +1,6 @@
 /* The document that docs/status.md describes. */
 #include "broker.h"
 
-#include <shm/mutex.h>
-#include <shm/tables.h>
 #include <shm/waits.h>
 
 #include <errno.h>
@@ -36,10 +34,9 @@ static void *allocate_or_note(size_t bytes)
     return memory;
 }
 
-/* A counter that was read in the middle of an update can be below zero for a moment. */
 static json_t *count(uint64_t value)
 {
-    return json_integer(value > INT64_MAX ? 0 : (json_int_t)value);
+    return json_integer(shm_report_count(value));
 }
 
 static json_t *seconds(int64_t nanoseconds)
@@ -121,46 +118,34 @@ static json_t *describe_flow(const struct shm_handle *object)
         seconds((int64_t)shm_load(&shared->readable.slept_ns)), "locked_by", locked_by);
 }
 
-static json_t *describe_feed(const struct report *report, const struct shm_handle *feed)
+struct kind_report {
+    struct shm_report operations;
+    const struct report *report;
+    json_t *entry;
+};
+
+static void add_keys(struct shm_report *to, const char *format, ...)
 {
-    struct shm_op op;
-    container_op(report->container, &op);
-    json_t *readers = json_array();
-    for (uint32_t i = 0; i < shm_feed_reader_limit(feed); i++) {
-        const struct shm_reader *reader = &shm_feed_of(feed)->readers[i];
-        uint64_t shard = shm_load(&reader->shard);
-        uint64_t client = shm_load(&reader->client);
-        if (client)
-            json_array_append_new(readers,
-                                  json_pack("{so s[oo] so so}", "client", count(client), "shard",
-                                            count((uint32_t)shard), count(shard >> 32), "backlog",
-                                            count(shm_feed_backlog(&op, reader)), "skipped",
-                                            count(shm_load(&reader->skipped))));
-    }
-    return json_pack("{ss so so so}", "slow",
-                     feed->definition.flags & TSTAGE_SKIP_SLOW ? "skip" : "block", "skipped",
-                     count(shm_load(&feed->shared->in.feed.skipped)), "producers",
-                     clients_in(report, &shm_feed_of(feed)->producers), "readers", readers);
+    va_list arguments;
+    va_start(arguments, format);
+    json_object_update_new(((struct kind_report *)to)->entry,
+                           json_vpack_ex(NULL, 0, format, arguments));
+    va_end(arguments);
 }
 
-static json_t *describe_kind(const struct report *report, const struct shm_handle *object)
+static void append_item(struct shm_report *to, const char *list, const char *format, ...)
 {
-    uint32_t flags = object->definition.flags;
-    uint64_t state = shm_load(shm_mutex_state(object));
-    switch (object->definition.kind) {
-    case TSTAGE_MAP:
-        return json_pack("{sb so}", "ordered", (flags & TSTAGE_ORDERED) != 0, "incomplete_size",
-                         count(shm_load(&object->shared->in.map.incomplete_count)));
-    case TSTAGE_FEED:
-        return describe_feed(report, object);
-    case TSTAGE_MUTEX:
-        return json_pack("{so sb}", "holder", id_or_null(state & SHM_CLIENT_MASK, 0), "in_transfer",
-                         (state & SHM_MUTEX_IN_TRANSFER) != 0);
-    case TSTAGE_VARIABLE:
-        return json_pack("{sb}", "temporary", (flags & SHM_TEMPORARY) != 0);
-    default:
-        return json_object();
-    }
+    va_list arguments;
+    va_start(arguments, format);
+    json_array_append_new(json_object_get(((struct kind_report *)to)->entry, list),
+                          json_vpack_ex(NULL, 0, format, arguments));
+    va_end(arguments);
+}
+
+static void add_clients(struct shm_report *to, const char *key, const struct shm_slot_set *set)
+{
+    const struct kind_report *kind = (struct kind_report *)to;
+    json_object_set_new(kind->entry, key, clients_in(kind->report, set));
 }
 
 static json_t *describe_object(struct report *report, const struct shm_handle *object)
@@ -170,21 +155,24 @@ static json_t *describe_object(struct report *report, const struct shm_handle *o
     report->waiters_of[object->id % SHM_OBJECTS] = NULL;
     json_t *entry = json_pack(
         "{ss ss ss so ss sb so so}", "container", report->container->terms.name, "name",
-        definition->name, "kind", shm_kind_name(definition->kind), "id", count(object->id),
-        "device", definition->device, "ephemeral", (definition->flags & TSTAGE_EPHEMERAL) != 0,
-        "open_by", clients_in(report, &object->shared->open_by), "waiters",
-        waiters ? waiters : json_array());
+        definition->name, "kind", object->kind->name, "id", count(object->id), "device",
+        definition->device, "ephemeral", (definition->flags & TSTAGE_EPHEMERAL) != 0, "open_by",
+        clients_in(report, &object->shared->open_by), "waiters", waiters ? waiters : json_array());
     if (strcmp(definition->device, "host") != 0)
         json_object_update_new(
             entry,
             json_pack("{ss so}", "colocation",
                       definition->flags & TSTAGE_COLOCATION_WARN ? "warn" : "strict",
                       "colocation_violations", count(shm_load(&object->shared->foreign_uses))));
-    if (definition->kind != TSTAGE_MUTEX)
+    if (object->kind->has_components)
         json_object_update_new(entry, describe_components(report, object));
-    if (definition->kind <= TSTAGE_FEED)
+    if (object->kind->holds_tuples)
         json_object_update_new(entry, describe_flow(object));
-    json_object_update_new(entry, describe_kind(report, object));
+    struct shm_op op;
+    container_op(report->container, &op);
+    struct kind_report kind = {{add_keys, append_item, add_clients}, report, entry};
+    if (object->kind->report)
+        object->kind->report(&op, object, &kind.operations);
     return entry;
 }
 

@@ -5,7 +5,6 @@
 #include <shm/alloc.h>
 #include <shm/heap.h>
 #include <shm/recovery.h>
-#include <shm/tables.h>
 
 #include <time.h>
 
@@ -37,8 +36,8 @@ static bool ready_objects(struct container *container, struct shm_op *op)
     TAILQ_FOREACH (object, &container->objects, link) {
         if (object->state == OBJECT_DESTROYED && shm_object_is_quiet(&object->handle, SHM_BROKER))
             object->state = OBJECT_QUIET;
-        if (object->state == OBJECT_NAMED && object->handle.definition.kind == TSTAGE_FEED)
-            all &= container_succeeded(container, shm_feed_prune(op, &object->handle));
+        if (object->state == OBJECT_NAMED && object->handle.kind->tidy)
+            all &= container_succeeded(container, object->handle.kind->tidy(op, &object->handle));
         all &= object->state != OBJECT_DESTROYED;
     }
     return all;

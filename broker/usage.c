@@ -86,7 +86,7 @@ struct shm_text usage_top_holders(struct container *container, const struct usag
         if (top[i].member)
             shm_text_add(&text, "pid %d (%s)", top[i].member->pid, top[i].member->command);
         else
-            shm_text_add(&text, "%s '%s'", shm_kind_name(top[i].object->handle.definition.kind),
+            shm_text_add(&text, "%s '%s'", top[i].object->handle.kind->name,
                          top[i].object->handle.definition.name);
     }
     return text;

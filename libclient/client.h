@@ -4,7 +4,7 @@
 
 #include <device/gpu.h>
 #include <shm/message.h>
-#include <shm/tuple.h>
+#include <shm/tables.h>
 
 #include <pthread.h>
 #include <sys/queue.h>
@@ -196,12 +196,16 @@ struct tstage_lock {
 /* `name` may be NULL if the options have an id. `extra_flags` are not for users to pass. */
 int object_open(tstage_client *client, enum tstage_kind kind, const char *name,
                 const struct tstage_object_opts *opts, uint32_t extra_flags, tstage_object **out);
-#define KIND(kind) (UINT32_C(1) << (kind))
-#define ANY_TABLE (KIND(TSTAGE_MAP) | KIND(TSTAGE_QUEUE) | KIND(TSTAGE_FEED))
-/* Begins a use of an object of one of these kinds. */
-int object_enter(tstage_object *object, uint32_t kinds);
+/* Begins a use of an object of this kind, or with NULL of any. */
+int object_enter(tstage_object *object, const struct shm_kind *kind);
+/* The same, for a use that only some kinds have. */
+#define OBJECT_ENTER_IF(object, trait)                                                             \
+    ((object) && !(object)->handle.kind->trait ? object_lacks_operation(object)                    \
+                                               : object_enter(object, NULL))
+int object_lacks_operation(const tstage_object *object);
 void object_unopen(tstage_object *object);
-/* Ends a closed client's part in a feed. A call that may have added it repeats this as it ends. */
+/* Ends a closed client's part in the object. A call that may have added it repeats this as it ends.
+ */
 void object_withdraw_if_closed(const tstage_object *object);
 
 static inline void object_leave(tstage_object *object)
@@ -213,8 +217,7 @@ static inline void object_leave(tstage_object *object)
 
 /* For messages: the arguments of OBJECT_FORMAT. */
 #define OBJECT_FORMAT "%s '%s'"
-#define OBJECT_NAMED(object)                                                                       \
-    shm_kind_name((object)->handle.definition.kind), (object)->handle.definition.name
+#define OBJECT_NAMED(object) (object)->handle.kind->name, (object)->handle.definition.name
 
 /* ---- colocation.c ---- */
 
@@ -298,10 +301,32 @@ static inline bool call_again(struct call *call, enum shm_status outcome)
         (call)->status;                                                                            \
     })
 
+/* Runs a call on an object that has been entered, and ends that use. */
+#define OBJECT_CALL(call, object, timeout_ns, attempt)                                             \
+    __extension__({                                                                                \
+        call_init(call, (object)->client, object, timeout_ns);                                     \
+        CALL_RUN(call, attempt);                                                                   \
+        object_withdraw_if_closed(object);                                                         \
+        object_leave(object);                                                                      \
+        (call)->status;                                                                            \
+    })
+
 /* ---- pace.c ---- */
 
 /* Precedes a get from a queue, or a put, that is about to look at the other side. It may pause. */
-void pace_look(const struct call *call, bool producing);
+void pace_look(const struct call *call, tstage_object *queue, bool producing);
+
+static inline void pace_put(const struct call *call, tstage_object *queue)
+{
+    if (RARELY(shm_queue_put_will_look(&queue->handle)) && !call->started)
+        pace_look(call, queue, true);
+}
+
+static inline void pace_get(const struct call *call, tstage_object *queue)
+{
+    if (shm_queue_get_will_look(&queue->handle) && !call->started)
+        pace_look(call, queue, false);
+}
 
 /* ---- explain.c ---- */
 
@@ -405,9 +430,18 @@ int select_components(const tstage_object *object, const int32_t *indices, const
 
 /* One attempt at a get of any kind. */
 typedef enum shm_status read_attempt(struct call *call, struct shm_read *read);
-read_attempt attempt_map_pop, attempt_queue_get;
 /* The object has been entered. */
 int table_read(struct call *call, const int32_t *indices, const struct tstage_spec *accepts,
                read_attempt *attempt, tstage_tensor **out, size_t count);
+/* Enters the object too. `key` is a map's key or a queue's position, and after a pop the key that
+ * it took. */
+int table_get(tstage_object *object, const struct shm_kind *kind, read_attempt *attempt,
+              int64_t *key, const int32_t *indices, tstage_tensor **out, size_t count,
+              int64_t timeout_ns);
+
+typedef enum shm_status put_attempt(struct call *call, const struct shm_tuple *tuple);
+int table_put(tstage_object *object, const struct shm_kind *kind, put_attempt *attempt, int64_t key,
+              const int32_t *indices, tstage_tensor *const *values, size_t count,
+              int64_t timeout_ns);
 
 #endif

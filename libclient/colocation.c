@@ -11,7 +11,7 @@ static int breach(const struct shm_definition *definition, struct shm_object *sh
         return TSTAGE_OK;
     return fail(TSTAGE_COLOCATION_ERROR,
                 OBJECT_FORMAT " is on %s, but %s, or create it with colocation=\"warn\"",
-                shm_kind_name(definition->kind), definition->name, definition->device, what);
+                shm_kind_of(definition->kind)->name, definition->name, definition->device, what);
 }
 
 int colocation_check_affinity(const tstage_client *client, const struct shm_definition *definition,
@@ -21,7 +21,7 @@ int colocation_check_affinity(const tstage_client *client, const struct shm_defi
     struct device device = device_in(definition);
     /* One that warns counts the uses that do come from elsewhere, not those that might. But the
      * opening of a variable is the only use of it that can be seen. */
-    if ((definition->flags & TSTAGE_COLOCATION_WARN && definition->kind != TSTAGE_VARIABLE) ||
+    if ((definition->flags & TSTAGE_COLOCATION_WARN && !shm_kind_of(definition->kind)->has_value) ||
         (device_accepts_client(device, client->device, &problem) &&
          device_accepts_affinity(device, &problem)))
         return TSTAGE_OK;

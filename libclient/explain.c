@@ -104,9 +104,10 @@ static struct shm_text awaited(const struct call *call)
         shm_text_add(&text, call->op.reason == SHM_WAIT_ROOM ? "room" : "a tuple");
     shm_text_add(&text, ": it holds %" PRId64 " tuples of %" PRId64 " bytes",
                  (int64_t)shm_tuples_held(object->shared), (int64_t)shm_bytes_held(object->shared));
-    if (definition->kind == TSTAGE_MAP && shm_load(&object->shared->in.map.incomplete_count))
-        shm_text_add(&text, " (counting %" PRIu64 " incomplete ones' bytes)",
-                     shm_load(&object->shared->in.map.incomplete_count));
+    uint64_t incomplete =
+        object->kind->incomplete_count ? object->kind->incomplete_count(object) : 0;
+    if (incomplete)
+        shm_text_add(&text, " (counting %" PRIu64 " incomplete ones' bytes)", incomplete);
     if (call->op.reason == SHM_WAIT_ROOM)
         shm_text_add(&text,
                      ", with capacity=%" PRIu64 " and memory_limit=%" PRIu64

@@ -1,8 +1,6 @@
 /* Iterators are private to their process. Only a reader of a feed has a part in shared memory. */
 #include "client.h"
 
-#include <shm/tables.h>
-
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -55,12 +53,12 @@ int tstage_iterator_create(tstage_client *client, const struct tstage_spec *comp
 static void free_binding(struct binding *binding)
 {
     tstage_object *source = binding->source;
-    if (binding->reader &&
-        shm_feed_leave(&source->handle, binding->reader, source->client->space.client)) {
+    if (binding->reader && source->handle.kind->leave(&source->handle, binding->reader,
+                                                      source->client->space.client)) {
         /* One attempt: if it fails, the next put or the broker drops what we had not taken. */
         struct shm_op op;
         shm_op_init(&op, &source->client->space, SHM_PLACE_HOST);
-        shm_feed_prune(&op, &source->handle);
+        source->handle.kind->tidy(&op, &source->handle);
     }
     object_leave(source);
     free(binding);
@@ -97,7 +95,7 @@ static int check_source(const tstage_iterator *iterator, const tstage_object *so
                         uint32_t shard, uint32_t shard_count)
 {
     const struct shm_definition *definition = &source->handle.definition;
-    if (definition->kind == TSTAGE_MAP && !(definition->flags & TSTAGE_ORDERED))
+    if (source->handle.kind->flags_to_iterate & ~definition->flags)
         return fail(TSTAGE_INVALID_ARGUMENT,
                     OBJECT_FORMAT " has no order to iterate in; create it as ordered",
                     OBJECT_NAMED(source));
@@ -106,7 +104,7 @@ static int check_source(const tstage_iterator *iterator, const tstage_object *so
                     "there is no shard (%" PRIu32 ", %" PRIu32
                     "): the first number must be below the second",
                     shard, shard_count);
-    if (shard_count > 1 && definition->kind != TSTAGE_FEED)
+    if (shard_count > 1 && !source->handle.kind->join)
         return fail(TSTAGE_INVALID_ARGUMENT,
                     OBJECT_FORMAT " has no shards, for its iterators compete; use a feed",
                     OBJECT_NAMED(source));
@@ -128,7 +126,7 @@ static int enter_source(tstage_client *client, tstage_object **source)
 {
     const tstage_object *given = *source;
     if (!given || given->client == client)
-        return object_enter(*source, ANY_TABLE);
+        return OBJECT_ENTER_IF(*source, next);
     if (given->client->instance != client->instance)
         return fail(TSTAGE_INVALID_ARGUMENT,
                     OBJECT_FORMAT " is in container '%s' on %s, and the iterator in '%s' on %s; "
@@ -140,7 +138,7 @@ static int enter_source(tstage_client *client, tstage_object **source)
                              &TSTAGE_OBJECT_OPTS(.id = given->handle.id), 0, source);
     if (status != TSTAGE_OK)
         return status;
-    status = object_enter(*source, ANY_TABLE);
+    status = OBJECT_ENTER_IF(*source, next);
     tstage_object_close(*source);
     return status;
 }
@@ -163,9 +161,9 @@ int tstage_iterator_make(tstage_iterator *iterator, tstage_object *source, uint3
     struct call call;
     call_init(&call, source->client, source, timeout_ns);
     status = check_source(iterator, source, shard, shard_count);
-    if (status == TSTAGE_OK && source->handle.definition.kind == TSTAGE_FEED)
-        status = CALL_RUN(
-            &call, shm_feed_join(&call.op, &source->handle, shard, shard_count, &binding->reader));
+    if (status == TSTAGE_OK && source->handle.kind->join)
+        status = CALL_RUN(&call, source->handle.kind->join(&call.op, &source->handle, shard,
+                                                           shard_count, &binding->reader));
     else if (status == TSTAGE_OK)
         status = CALL_RUN(&call, shm_is_destroyed(&source->handle) ? SHM_DESTROYED : SHM_OK);
     object_withdraw_if_closed(source);
@@ -176,9 +174,12 @@ int tstage_iterator_make(tstage_iterator *iterator, tstage_object *source, uint3
     return status;
 }
 
-static enum shm_status attempt_feed_get(struct call *call, struct shm_read *read)
+static enum shm_status attempt_next(struct call *call, struct shm_read *read)
 {
-    return shm_feed_get(&call->op, &call->object->handle, call->reader, read);
+    const struct shm_handle *source = &call->object->handle;
+    if (source->kind->paced)
+        pace_get(call, call->object);
+    return source->kind->next(&call->op, source, call->reader, &call->key, read);
 }
 
 static int read_next(const tstage_iterator *iterator, struct binding *binding, tstage_tensor **out,
@@ -195,11 +196,7 @@ static int read_next(const tstage_iterator *iterator, struct binding *binding, t
     if (atomic_load(&binding->ended))
         return CALL_RUN(&call, SHM_END);
 
-    uint32_t kind = source->handle.definition.kind;
-    read_attempt *attempt = kind == TSTAGE_FEED  ? attempt_feed_get
-                            : kind == TSTAGE_MAP ? attempt_map_pop
-                                                 : attempt_queue_get;
-    int status = table_read(&call, NULL, iterator->components, attempt, out, count);
+    int status = table_read(&call, NULL, iterator->components, attempt_next, out, count);
     if (status == TSTAGE_END_OF_SEQUENCE)
         atomic_store(&binding->ended, true);
     if (binding->reader)

@@ -2,13 +2,10 @@
 #include "client.h"
 
 #include <shm/alloc.h>
-#include <shm/tables.h>
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#define DEFAULT_FEED_CAPACITY 4
 
 static void lock_naming(tstage_client *client)
 {
@@ -54,8 +51,8 @@ SLOW_PATH void object_unopen(tstage_object *object)
 
 void object_withdraw_if_closed(const tstage_object *object)
 {
-    if (object->handle.definition.kind == TSTAGE_FEED && atomic_load(&object->client->closed))
-        shm_feed_forget(&object->handle, object->client->space.client);
+    if (object->handle.kind->withdraw && atomic_load(&object->client->closed))
+        object->handle.kind->withdraw(&object->handle, object->client->space.client);
 }
 
 void tstage_object_close(tstage_object *object)
@@ -156,8 +153,8 @@ static int create(tstage_object *object, const struct shm_definition *definition
     struct call call;
     call_init(&call, client, NULL, 0);
     call.op.place = definition->place;
-    int status =
-        definition->kind == TSTAGE_VARIABLE ? build_value(&call, definition, &value) : TSTAGE_OK;
+    int status = shm_kind_of(definition->kind)->has_value ? build_value(&call, definition, &value)
+                                                          : TSTAGE_OK;
     if (status == TSTAGE_OK)
         status = CALL_RUN(&call, shm_object_build(&call.op, definition, value, &block));
 
@@ -190,9 +187,8 @@ static int define(const tstage_client *client, const struct tstage_object_opts *
     int status = client_choose_device(client, options->device, &device);
     if (status != TSTAGE_OK)
         return status;
-    definition->capacity = options->capacity || definition->kind != TSTAGE_FEED
-                               ? options->capacity
-                               : DEFAULT_FEED_CAPACITY;
+    definition->capacity =
+        options->capacity ? options->capacity : shm_kind_of(definition->kind)->default_capacity;
     definition->memory_limit = options->memory_limit;
     definition->component_count = options->component_count;
     definition->place = place_of(device);
@@ -230,7 +226,7 @@ static int check_found(const tstage_object *object, struct shm_definition *wante
             TSTAGE_ALREADY_EXISTS,
             "'%s' cannot be a%s %s, for it exists as: %s. Choose another name, or remove it",
             found->name, wanted->flags & SHM_TEMPORARY ? " new temporary" : "",
-            shm_kind_name(wanted->kind), shm_definition_text(found).text);
+            shm_kind_of(wanted->kind)->name, shm_definition_text(found).text);
     if (options->component_count == 0)
         complete_from(wanted, options, found);
     if (!shm_definitions_equal(found, wanted))
@@ -244,14 +240,14 @@ static int check_found(const tstage_object *object, struct shm_definition *wante
 static int open_or_create(tstage_object *object, struct shm_definition *wanted,
                           const struct tstage_object_opts *options)
 {
-    bool may_create =
-        !options->id && (options->component_count > 0 || wanted->kind == TSTAGE_MUTEX ||
-                         wanted->flags & SHM_TEMPORARY);
+    bool may_create = !options->id &&
+                      (options->component_count > 0 || !shm_kind_of(wanted->kind)->has_components ||
+                       wanted->flags & SHM_TEMPORARY);
     const char *problem =
         may_create || options->component_count ? shm_definition_problem(wanted) : NULL;
     if (problem)
         return fail(TSTAGE_INVALID_ARGUMENT, "there can be no such %s as '%s': %s",
-                    shm_kind_name(wanted->kind), wanted->name, problem);
+                    shm_kind_of(wanted->kind)->name, wanted->name, problem);
 
     bool created = false;
     int status = open_existing(object, wanted->name, options->id);
@@ -313,7 +309,13 @@ static SLOW_PATH int reopen(tstage_object *object)
     return status;
 }
 
-int object_enter(tstage_object *object, uint32_t kinds)
+SLOW_PATH int object_lacks_operation(const tstage_object *object)
+{
+    return fail(TSTAGE_INVALID_ARGUMENT, OBJECT_FORMAT " does not have this operation",
+                OBJECT_NAMED(object));
+}
+
+int object_enter(tstage_object *object, const struct shm_kind *kind)
 {
     if (!object)
         return fail(TSTAGE_INVALID_ARGUMENT, "the object is NULL");
@@ -323,9 +325,8 @@ int object_enter(tstage_object *object, uint32_t kinds)
         if (status != TSTAGE_OK)
             return status;
     }
-    if (!(kinds & KIND(object->handle.definition.kind)))
-        return fail(TSTAGE_INVALID_ARGUMENT, OBJECT_FORMAT " does not have this operation",
-                    OBJECT_NAMED(object));
+    if (kind && RARELY(object->handle.kind != kind))
+        return object_lacks_operation(object);
     /* Never counted up once it is closing, so that exactly one caller sees the count run out. */
     uint64_t uses = atomic_load_explicit(&object->uses, memory_order_relaxed);
     do {
@@ -333,30 +334,6 @@ int object_enter(tstage_object *object, uint32_t kinds)
             return client_closed_error(object->client);
     } while (RARELY(!atomic_compare_exchange_weak(&object->uses, &uses, uses + 1)));
     return TSTAGE_OK;
-}
-
-int tstage_map_open(tstage_client *client, const char *name, const struct tstage_object_opts *opts,
-                    tstage_object **out)
-{
-    return object_open(client, TSTAGE_MAP, name, opts, 0, out);
-}
-
-int tstage_queue_open(tstage_client *client, const char *name,
-                      const struct tstage_object_opts *opts, tstage_object **out)
-{
-    return object_open(client, TSTAGE_QUEUE, name, opts, 0, out);
-}
-
-int tstage_feed_open(tstage_client *client, const char *name, const struct tstage_object_opts *opts,
-                     tstage_object **out)
-{
-    return object_open(client, TSTAGE_FEED, name, opts, 0, out);
-}
-
-int tstage_mutex_open(tstage_client *client, const char *name,
-                      const struct tstage_object_opts *opts, tstage_object **out)
-{
-    return object_open(client, TSTAGE_MUTEX, name, opts, 0, out);
 }
 
 static int destroy(tstage_client *client, const char *name, uint64_t id)

@@ -3,7 +3,6 @@
 
 #include <shm/alloc.h>
 #include <shm/holders.h>
-#include <shm/tables.h>
 
 #include <inttypes.h>
 
@@ -157,21 +156,11 @@ static SLOW_PATH void restore(const struct outgoing *outgoing)
     }
 }
 
-static enum shm_status attempt_put(struct call *call, enum tstage_kind kind,
-                                   const struct shm_tuple *tuple)
+int table_put(tstage_object *object, const struct shm_kind *kind, put_attempt *attempt, int64_t key,
+              const int32_t *indices, tstage_tensor *const *values, size_t count,
+              int64_t timeout_ns)
 {
-    const struct shm_handle *table = &call->object->handle;
-    if (kind == TSTAGE_QUEUE)
-        return shm_queue_put(&call->op, table, tuple);
-    if (kind == TSTAGE_MAP)
-        return shm_map_put(&call->op, table, call->key, tuple);
-    return shm_feed_put(&call->op, table, tuple);
-}
-
-static int put(tstage_object *object, enum tstage_kind kind, int64_t key, const int32_t *indices,
-               tstage_tensor *const *values, size_t count, int64_t timeout_ns)
-{
-    int status = object_enter(object, KIND(kind));
+    int status = object_enter(object, kind);
     if (status != TSTAGE_OK)
         return status;
     struct call call;
@@ -190,34 +179,14 @@ static int put(tstage_object *object, enum tstage_kind kind, int64_t key, const 
     SHM_EACH_COMPONENT (i, selected)
         if (status == TSTAGE_OK)
             status = add_component(&call, &outgoing, i, *values++);
-    if (kind == TSTAGE_QUEUE && RARELY(shm_queue_put_will_look(&object->handle)))
-        pace_look(&call, true);
     if (status == TSTAGE_OK)
-        status = CALL_RUN(&call, attempt_put(&call, kind, &outgoing.tuple));
+        status = CALL_RUN(&call, attempt(&call, &outgoing.tuple));
     if (USUALLY(status == TSTAGE_OK))
         mark_spent(&outgoing);
     else
         restore(&outgoing);
-    if (kind == TSTAGE_FEED)
+    if (kind->withdraw)
         object_withdraw_if_closed(object);
     object_leave(object);
     return status;
-}
-
-HOT_PATH int tstage_map_put(tstage_object *map, int64_t key, const int32_t *indices,
-                            tstage_tensor *const *values, size_t count, int64_t timeout_ns)
-{
-    return put(map, TSTAGE_MAP, key, indices, values, count, timeout_ns);
-}
-
-HOT_PATH int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values, size_t count,
-                              int64_t timeout_ns)
-{
-    return put(queue, TSTAGE_QUEUE, 0, NULL, values, count, timeout_ns);
-}
-
-int tstage_feed_put(tstage_object *feed, tstage_tensor *const *values, size_t count,
-                    int64_t timeout_ns)
-{
-    return put(feed, TSTAGE_FEED, 0, NULL, values, count, timeout_ns);
 }

@@ -3,7 +3,7 @@
 
 static int value_of(tstage_object *variable, tstage_tensor **out)
 {
-    int status = object_enter(variable, KIND(TSTAGE_VARIABLE));
+    int status = object_enter(variable, &shm_variable_kind);
     if (status != TSTAGE_OK)
         return status;
     struct shm_block *block = NULL;

@@ -1,13 +1,9 @@
-#include "ring.h"
-#include "trie.h"
+#include "tally.h"
 
 #include <shm/check.h>
 #include <shm/heap.h>
 #include <shm/holders.h>
-#include <shm/mutex.h>
-#include <shm/tables.h>
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #define FROZEN_LOCKS (SHM_LANES + SHM_REGIONS)
@@ -46,13 +42,9 @@ struct census {
     uint64_t contents[SHM_OBJECTS];
 };
 
-/* Keeps the first finding. */
 static bool expect(struct census *census, bool holds, const char *what, shm_ref where)
 {
-    if (!holds && !census->finding->text[0])
-        shm_text_add(census->finding, "%s (region %" PRIu32 ", offset %" PRIu64 ")", what,
-                     shm_ref_region(where), shm_ref_offset(where));
-    return holds;
+    return shm_expect(&(struct shm_tally){.finding = census->finding}, holds, what, where);
 }
 
 static bool slot_is_taken(const struct shm_root *root, uint32_t slot)
@@ -139,7 +131,7 @@ static void check_region(struct census *census, uint32_t number)
             if (!expect(census,
                         block && census->free_blocks-- > 0 &&
                             shm_load(&block->owner) == SHM_OWNER_HEAP &&
-                            shm_load(&block->key) == previous &&
+                            shm_load(&block->previous_free) == previous &&
                             shm_size_class(shm_load(&block->units)) == bin,
                         "a bin lists a block that does not belong there", ref))
                 return;
@@ -176,184 +168,19 @@ static void check_lanes(struct census *census)
            "an extension belongs to no block", root);
 }
 
-/* What an object's own structure reaches. */
-struct tally {
-    struct census *census;
-    const struct shm_handle *object;
-    uint64_t blocks, tuples, bytes;
-};
-
-static bool tally_block(struct tally *tally, const struct shm_block *block, shm_ref ref)
-{
-    return expect(tally->census,
-                  block && shm_load(&block->owner) == shm_contents_owner(tally->object) &&
-                      tally->blocks++ < tally->census->contents[tally->object->id % SHM_OBJECTS],
-                  "it refers to a block that it does not own", ref);
-}
-
-static bool tally_tuple(struct tally *tally, shm_ref head, struct shm_tuple *tuple)
-{
-    if (!expect(tally->census,
-                shm_tuple_load(tally->census->op, tally->object, head, tuple) == SHM_OK,
-                "a tuple is malformed", head))
-        return false;
-    SHM_EACH_COMPONENT (i, tuple->present) {
-        struct tstage_spec spec;
-        shm_tensor_spec(tuple->parts[i], &spec);
-        if (!tally_block(tally, tuple->parts[i], head) ||
-            !expect(tally->census, shm_specs_agree(&spec, &tally->object->definition.components[i]),
-                    "a tensor does not match the definition", head))
-            return false;
-    }
-    tally->tuples++;
-    tally->bytes += tuple->bytes;
-    return true;
-}
-
-/* Every key below `slot` has to equal `prefix` from bit `shift` up, if that is less than 64. */
-// NOLINTNEXTLINE(misc-no-recursion): the shift falls with each level
-static bool check_trie(struct tally *tally, uint64_t slot, uint64_t prefix, uint64_t shift)
-{
-    shm_ref ref = slot & ~SHM_TRIE_NODE;
-    struct shm_block *block = shm_block_at(tally->census->op, ref);
-    struct shm_tuple tuple;
-    if (!expect(tally->census,
-                block && (shift == 64 || (shm_load(&block->key) ^ prefix) >> shift == 0),
-                "a key is in the wrong place", ref))
-        return false;
-    if (!(slot & SHM_TRIE_NODE))
-        return tally_tuple(tally, ref, &tuple);
-
-    uint64_t own_shift = shm_load(&block->link);
-    if (!tally_block(tally, block, ref) ||
-        !expect(tally->census, own_shift < shift, "a node is malformed", ref))
-        return false;
-    uint64_t children = 0;
-    uint64_t above = shm_load(&block->key) >> own_shift & ~(uint64_t)(SHM_TRIE_FANOUT - 1);
-    for (uint64_t digit = 0; digit < SHM_TRIE_FANOUT; digit++) {
-        uint64_t child = shm_load(&shm_trie_slots(block)[digit]);
-        children += child != 0;
-        if (child && !check_trie(tally, child, (above | digit) << own_shift, own_shift))
-            return false;
-    }
-    return expect(tally->census, children >= 2, "a node has fewer than two children", ref);
-}
-
-static void check_map(struct tally *tally)
-{
-    const struct shm_side *in = &tally->object->shared->in;
-    if (shm_load(&in->map.incomplete))
-        check_trie(tally, shm_load(&in->map.incomplete), 0, 64);
-    expect(tally->census, tally->tuples == shm_load(&in->map.incomplete_count),
-           "its incomplete tuples are miscounted", tally->object->ref);
-    tally->tuples = 0;
-    if (shm_load(&in->map.ready))
-        check_trie(tally, shm_load(&in->map.ready), 0, 64);
-}
-
-static bool tally_ring(struct tally *tally, shm_ref ref, struct shm_ring *ring)
-{
-    *ring = (struct shm_ring){0};
-    bool sound = shm_ring_at(tally->census->op, ref, ring) == SHM_OK;
-    expect(tally->census, sound, "a ring is malformed", ref);
-    return sound && tally_block(tally, ring->block, ref);
-}
-
-static void check_queue(struct tally *tally)
-{
-    const struct shm_object *shared = tally->object->shared;
-    uint64_t rings = shm_load(&shared->out.queue.rings_left);
-    shm_ref last = 0;
-    struct shm_ring ring;
-    struct shm_tuple tuple;
-    for (shm_ref ref = shm_load(&shared->out.queue.ring); ref; ref = shm_load(&ring.block->link)) {
-        if (!tally_ring(tally, ref, &ring))
-            return;
-        for (uint32_t i = 0; i < shm_ring_count(&ring); i++)
-            if (!tally_tuple(tally, shm_ring_peek(&ring, i), &tuple))
-                return;
-        bool first = !last;
-        last = ref;
-        rings++;
-        expect(tally->census,
-               (!first || shm_load(&shared->out.queue.credit) <= shm_ring_count(&ring)) &&
-                   (shm_load(&ring.block->link) ||
-                    shm_load(&shared->in.queue.credit) < ring.slots - shm_ring_count(&ring)),
-               "a side has more credit than its ring allows", ref);
-    }
-    expect(tally->census,
-           last == shm_load(&shared->in.queue.ring) &&
-               (uint32_t)rings == atomic_load(&shared->rings_published),
-           "its two sides disagree about its rings", tally->object->ref);
-}
-
-static int compare_refs(const void *a, const void *b)
-{
-    return (*(const shm_ref *)a > *(const shm_ref *)b) -
-           (*(const shm_ref *)a < *(const shm_ref *)b);
-}
-
-static enum shm_status check_feed(struct tally *tally)
-{
-    const struct shm_handle *feed = tally->object;
-    shm_ref *heads = calloc(SHM_FEED_READERS * feed->definition.capacity, sizeof(*heads));
-    if (!heads)
-        return SHM_NO_MEMORY;
-    size_t count = 0;
-    for (uint32_t i = 0; i < SHM_FEED_READERS; i++) {
-        shm_ref ref = shm_load(&shm_feed_of(feed)->readers[i].ring);
-        struct shm_ring ring;
-        if (ref && tally_ring(tally, ref, &ring) &&
-            expect(tally->census, shm_ring_count(&ring) <= feed->definition.capacity,
-                   "a reader's ring is overfull", ref))
-            for (uint32_t position = 0; position < shm_ring_count(&ring); position++)
-                heads[count++] = shm_ring_peek(&ring, position);
-    }
-
-    qsort(heads, count, sizeof(*heads), compare_refs);
-    struct shm_tuple tuple;
-    for (size_t first = 0, end = 0; first < count && tally_tuple(tally, heads[first], &tuple);
-         first = end) {
-        while (end < count && heads[end] == heads[first])
-            end++;
-        expect(tally->census, shm_load(&shm_tuple_head(&tuple)->key) == end - first,
-               "a tuple's readers are miscounted", heads[first]);
-    }
-    free(heads);
-    return SHM_OK;
-}
-
-static void check_mutex(struct tally *tally)
-{
-    const shm_word *word = shm_mutex_state(tally->object);
-    uint64_t state = shm_load_acquire(word);
-    uint64_t holder = state & SHM_CLIENT_MASK;
-    expect(tally->census,
-           !holder || shm_client_is_known(tally->census->op->space->root, holder) ||
-               shm_load(word) != state,
-           "its holder is gone", tally->object->ref);
-}
-
 static enum shm_status check_object(struct census *census, shm_ref ref)
 {
     struct shm_handle object;
     if (!expect(census, shm_handle_load(census->op, ref, &object) == SHM_OK,
                 "an object is malformed", ref))
         return SHM_OK;
-    struct tally tally = {.census = census, .object = &object};
-    enum shm_status status = SHM_OK;
-    if (object.definition.kind == TSTAGE_MAP)
-        check_map(&tally);
-    else if (object.definition.kind == TSTAGE_QUEUE)
-        check_queue(&tally);
-    else if (object.definition.kind == TSTAGE_FEED)
-        status = check_feed(&tally);
-    else if (object.definition.kind == TSTAGE_MUTEX)
-        check_mutex(&tally);
-    else
-        expect(census, shm_tensor_at(census->op, shm_load(&object.shared->value)),
-               "its value is malformed", ref);
-
+    struct shm_tally tally = {.op = census->op,
+                              .finding = census->finding,
+                              .object = &object,
+                              .blocks_owned = census->contents[object.id % SHM_OBJECTS]};
+    object.kind->check(&tally);
+    if (tally.lacked_memory)
+        return SHM_NO_MEMORY;
     expect(census,
            tally.tuples == shm_tuples_held(object.shared) &&
                tally.bytes == shm_bytes_held(object.shared),
@@ -365,9 +192,8 @@ static enum shm_status check_object(struct census *census, shm_ref ref)
     if (shm_is_destroyed(&object))
         census->finding->text[0] = '\0';
     else if (census->finding->text[0])
-        shm_text_add(census->finding, ", in %s '%s'", shm_kind_name(object.definition.kind),
-                     object.definition.name);
-    return status;
+        shm_text_add(census->finding, ", in %s '%s'", object.kind->name, object.definition.name);
+    return SHM_OK;
 }
 
 enum shm_status shm_check(struct shm_op *op, struct shm_text *finding)

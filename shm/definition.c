@@ -35,12 +35,6 @@ size_t shm_dtype_size(int32_t dtype)
     return dtype > 0 && dtype < SHM_DTYPE_LIMIT ? dtypes[dtype].size : 0;
 }
 
-const char *shm_kind_name(uint32_t kind)
-{
-    static const char *const names[] = {NULL, "map", "queue", "feed", "mutex", "variable"};
-    return kind <= TSTAGE_VARIABLE ? names[kind] : NULL;
-}
-
 const char *shm_declaration_problem(const struct tstage_spec *spec)
 {
     if (!shm_dtype_name(spec->dtype))
@@ -74,59 +68,6 @@ const char *shm_tensor_problem(const struct tstage_spec *spec, uint64_t *nbytes)
     }
     *nbytes = empty ? 0 : bytes;
     return NULL;
-}
-
-static const char *limits_problem(const struct shm_definition *definition)
-{
-    uint32_t allowed = TSTAGE_EPHEMERAL | TSTAGE_COLOCATION_WARN;
-    switch (definition->kind) {
-    case TSTAGE_MAP:
-        allowed |= TSTAGE_ORDERED;
-        break;
-    case TSTAGE_QUEUE:
-        break;
-    case TSTAGE_FEED:
-        allowed |= TSTAGE_SKIP_SLOW;
-        if (definition->capacity < 1 || definition->capacity > SHM_MAX_FEED_CAPACITY)
-            return "a feed's capacity is from 1 to 65535";
-        if (definition->memory_limit)
-            return "a feed takes no memory_limit";
-        break;
-    default:
-        allowed |= definition->kind == TSTAGE_VARIABLE ? SHM_TEMPORARY : 0;
-        if (definition->capacity || definition->memory_limit)
-            return "this kind takes no capacity or memory_limit";
-    }
-    if (definition->capacity > INT64_MAX || definition->memory_limit > INT64_MAX)
-        return "a limit is negative or past 63 bits";
-    return definition->flags & ~allowed ? "it has a flag that this kind does not take" : NULL;
-}
-
-const char *shm_definition_problem(const struct shm_definition *definition)
-{
-    if (!shm_kind_name(definition->kind))
-        return "its kind is unknown";
-    if (!memchr(definition->name, 0, sizeof(definition->name)) ||
-        !memchr(definition->device, 0, sizeof(definition->device)) ||
-        shm_name_problem(definition->name, TSTAGE_MAX_NAME) ||
-        shm_name_problem(definition->device, SHM_DEVICE_TEXT))
-        return "its name or device is malformed";
-
-    uint32_t count = definition->component_count;
-    uint64_t nbytes;
-    const char *problem = limits_problem(definition);
-    if (problem)
-        return problem;
-    if (definition->kind == TSTAGE_MUTEX)
-        return count == 0 ? NULL : "a mutex has no components";
-    if (definition->kind == TSTAGE_VARIABLE)
-        return count == 1 ? shm_tensor_problem(&definition->components[0], &nbytes)
-                          : "a variable has exactly one component";
-    if (count < 1 || count > TSTAGE_MAX_COMPONENTS)
-        return "a tuple has from 1 to 64 components";
-    for (uint32_t i = 0; i < count && !problem; i++)
-        problem = shm_declaration_problem(&definition->components[i]);
-    return problem;
 }
 
 bool shm_specs_agree(const struct tstage_spec *a, const struct tstage_spec *b)

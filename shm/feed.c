@@ -1,10 +1,32 @@
 /* A feed stores a tuple once, and puts its reference in the ring of each reader that is to get it.
- * The head's `key` counts those that have not yet. All of it happens under the `in` lock and can be
- * undone, so a tuple reaches every reader or none. */
-#include "ring.h"
+ * The head's `readers_left` counts those that have not yet. All of it happens under the `in` lock
+ * and can be undone, so a tuple reaches every reader or none. */
+#include "tally.h"
 
 #include <shm/holders.h>
 #include <shm/tables.h>
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define DEFAULT_CAPACITY 4
+#define MAX_CAPACITY 65535
+
+struct shm_feed {
+    struct shm_object object;
+    struct shm_slot_set producers;
+    struct shm_reader readers[SHM_FEED_READERS];
+};
+
+static struct shm_feed *body_of(const struct shm_handle *feed)
+{
+    return (struct shm_feed *)feed->shared;
+}
+
+static uint32_t reader_limit(const struct shm_handle *feed)
+{
+    return (uint32_t)shm_min(shm_load(&feed->shared->in.feed.reader_limit), SHM_FEED_READERS);
+}
 
 /* A side's head and tail, which are equal between updates, as one word for the journal. */
 static shm_word *indices_of(struct rte_ring_headtail *side)
@@ -35,8 +57,8 @@ static void pass_oldest(struct shm_op *op, const struct shm_handle *feed,
     uint64_t next = shm_ring_tail(&ring->rte->cons) + 1U;
     shm_txn_set(op, &ring->block->self, indices_of(&ring->rte->cons), next << 32 | next);
     struct shm_block *head = shm_tuple_head(tuple);
-    shm_txn_add(op, &head->self, &head->key, (uint64_t)-1);
-    if (shm_load(&head->key) == 0)
+    shm_txn_add(op, &head->self, &head->readers_left, (uint64_t)-1);
+    if (shm_load(&head->readers_left) == 0)
         retire_tuple(op, feed, tuple);
 }
 
@@ -54,8 +76,8 @@ static enum shm_status drop_oldest(struct shm_op *op, const struct shm_handle *f
 static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, uint32_t *remaining)
 {
     *remaining = 0;
-    for (uint32_t i = 0; i < shm_feed_reader_limit(feed); i++) {
-        struct shm_reader *reader = &shm_feed_of(feed)->readers[i];
+    for (uint32_t i = 0; i < reader_limit(feed); i++) {
+        struct shm_reader *reader = &body_of(feed)->readers[i];
         if (!shm_load(&reader->ring))
             continue;
         if (shm_load(&reader->client)) {
@@ -85,8 +107,8 @@ static enum shm_status begin_producing(struct shm_op *op, const struct shm_handl
     if (shm_load(&shared->finished))
         return SHM_FINISHED;
     uint32_t slot = shm_client_slot(op->space->client);
-    if (!shm_set_has(&shm_feed_of(feed)->producers, slot)) {
-        shm_set_add(&shm_feed_of(feed)->producers, slot);
+    if (!shm_set_has(&body_of(feed)->producers, slot)) {
+        shm_set_add(&body_of(feed)->producers, slot);
         SHM_CRASH_POINT("feed.producer-added");
         shm_store(&shared->in.feed.had_producer, 1);
     }
@@ -105,8 +127,8 @@ static enum shm_status find_audience(struct shm_op *op, const struct shm_handle 
 {
     uint64_t number = shm_load(&feed->shared->in.tuples);
     audience->count = 0;
-    for (uint32_t i = 0; i < shm_feed_reader_limit(feed); i++) {
-        struct shm_reader *reader = &shm_feed_of(feed)->readers[i];
+    for (uint32_t i = 0; i < reader_limit(feed); i++) {
+        struct shm_reader *reader = &body_of(feed)->readers[i];
         uint64_t shard = shm_load(&reader->shard);
         if (!shm_load(&reader->client) || number % shm_max(shard >> 32, 1) != (uint32_t)shard)
             continue;
@@ -204,15 +226,15 @@ enum shm_status shm_feed_await_readers(struct shm_op *op, const struct shm_handl
     return shm_update_end(op, &feed->shared->in, status);
 }
 
-static enum shm_status join(struct shm_op *op, const struct shm_handle *feed, uint64_t shard,
-                            struct shm_reader **out)
+static enum shm_status add_reader(struct shm_op *op, const struct shm_handle *feed, uint64_t shard,
+                                  struct shm_reader **out)
 {
     uint32_t readers;
     enum shm_status status = prune(op, feed, &readers);
     if (status != SHM_OK)
         return status;
     uint32_t index = 0;
-    while (index < SHM_FEED_READERS && shm_load(&shm_feed_of(feed)->readers[index].ring))
+    while (index < SHM_FEED_READERS && shm_load(&body_of(feed)->readers[index].ring))
         index++;
     if (index == SHM_FEED_READERS)
         return shm_refuse(op, SHM_CROWDED, SHM_FEED_READERS);
@@ -222,25 +244,25 @@ static enum shm_status join(struct shm_op *op, const struct shm_handle *feed, ui
     status = shm_ring_create(op, feed, slots, &ring);
     if (status != SHM_OK)
         return status;
-    struct shm_reader *reader = &shm_feed_of(feed)->readers[index];
+    struct shm_reader *reader = &body_of(feed)->readers[index];
     shm_object_set(op, feed, &reader->shard, shard);
     shm_object_set(op, feed, &reader->skipped, 0);
     shm_object_set(op, feed, &reader->ring, shm_block_ref(ring.block));
     shm_object_set(op, feed, &reader->client, op->space->client);
-    if (index >= shm_feed_reader_limit(feed))
+    if (index >= reader_limit(feed))
         shm_object_set(op, feed, &feed->shared->in.feed.reader_limit, index + 1);
     *out = reader;
     return SHM_OK;
 }
 
-enum shm_status shm_feed_join(struct shm_op *op, const struct shm_handle *feed, uint32_t shard,
-                              uint32_t shard_count, struct shm_reader **out)
+static enum shm_status join(struct shm_op *op, const struct shm_handle *feed, uint32_t shard,
+                            uint32_t shard_count, struct shm_reader **out)
 {
     struct shm_object *shared = feed->shared;
     enum shm_status status = shm_update_begin(op, feed, &shared->in);
     if (status == SHM_OK)
         status = shm_update_end(op, &shared->in,
-                                join(op, feed, (uint64_t)shard_count << 32 | shard, out));
+                                add_reader(op, feed, (uint64_t)shard_count << 32 | shard, out));
     if (status == SHM_OK)
         shm_event_notify(&shared->writable.event);
     return status;
@@ -262,8 +284,8 @@ static enum shm_status get(struct shm_op *op, const struct shm_handle *feed,
             return SHM_END;
         /* Producers are forgotten without the lock, so the event is observed first. */
         status = shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
-        bool abandoned = shm_load(&shared->in.feed.had_producer) &&
-                         shm_set_is_empty(&shm_feed_of(feed)->producers);
+        bool abandoned =
+            shm_load(&shared->in.feed.had_producer) && shm_set_is_empty(&body_of(feed)->producers);
         return abandoned ? SHM_ABANDONED : status;
     }
 
@@ -275,9 +297,10 @@ static enum shm_status get(struct shm_op *op, const struct shm_handle *feed,
     return status;
 }
 
-enum shm_status shm_feed_get(struct shm_op *op, const struct shm_handle *feed,
-                             struct shm_reader *reader, struct shm_read *read)
+static enum shm_status next(struct shm_op *op, const struct shm_handle *feed,
+                            struct shm_reader *reader, int64_t *key, struct shm_read *read)
 {
+    (void)key;
     enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
     if (status == SHM_OK)
         status = shm_update_end(op, &feed->shared->in, get(op, feed, reader, read));
@@ -286,7 +309,7 @@ enum shm_status shm_feed_get(struct shm_op *op, const struct shm_handle *feed,
     return status;
 }
 
-bool shm_feed_leave(const struct shm_handle *feed, struct shm_reader *reader, uint32_t client)
+static bool leave(const struct shm_handle *feed, struct shm_reader *reader, uint32_t client)
 {
     if (shm_load(&reader->client) != client || !shm_swap_if(&reader->client, client, 0))
         return false;
@@ -295,21 +318,21 @@ bool shm_feed_leave(const struct shm_handle *feed, struct shm_reader *reader, ui
     return true;
 }
 
-void shm_feed_forget(const struct shm_handle *feed, uint32_t client)
+static void withdraw(const struct shm_handle *feed, uint32_t client)
 {
-    for (uint32_t i = 0; i < shm_feed_reader_limit(feed); i++)
-        shm_feed_leave(feed, &shm_feed_of(feed)->readers[i], client);
-    if (shm_set_has(&shm_feed_of(feed)->producers, shm_client_slot(client))) {
-        shm_set_remove(&shm_feed_of(feed)->producers, shm_client_slot(client));
+    for (uint32_t i = 0; i < reader_limit(feed); i++)
+        leave(feed, &body_of(feed)->readers[i], client);
+    if (shm_set_has(&body_of(feed)->producers, shm_client_slot(client))) {
+        shm_set_remove(&body_of(feed)->producers, shm_client_slot(client));
         shm_event_notify(&feed->shared->readable.event);
     }
 }
 
-enum shm_status shm_feed_prune(struct shm_op *op, const struct shm_handle *feed)
+static enum shm_status tidy(struct shm_op *op, const struct shm_handle *feed)
 {
     bool needed = false;
-    for (uint32_t i = 0; i < shm_feed_reader_limit(feed); i++) {
-        const struct shm_reader *reader = &shm_feed_of(feed)->readers[i];
+    for (uint32_t i = 0; i < reader_limit(feed); i++) {
+        const struct shm_reader *reader = &body_of(feed)->readers[i];
         needed |= shm_load(&reader->ring) && !shm_load(&reader->client);
     }
     if (!needed)
@@ -321,8 +344,95 @@ enum shm_status shm_feed_prune(struct shm_op *op, const struct shm_handle *feed)
     return status;
 }
 
-uint64_t shm_feed_backlog(struct shm_op *op, const struct shm_reader *reader)
+static int compare_refs(const void *a, const void *b)
 {
-    struct shm_ring ring;
-    return shm_ring_at(op, shm_load(&reader->ring), &ring) == SHM_OK ? shm_ring_count(&ring) : 0;
+    return (*(const shm_ref *)a > *(const shm_ref *)b) -
+           (*(const shm_ref *)a < *(const shm_ref *)b);
 }
+
+static void check(struct shm_tally *tally)
+{
+    const struct shm_handle *feed = tally->object;
+    shm_ref *heads = calloc(SHM_FEED_READERS * feed->definition.capacity, sizeof(*heads));
+    tally->lacked_memory = !heads;
+    if (!heads)
+        return;
+    size_t count = 0;
+    for (uint32_t i = 0; i < SHM_FEED_READERS; i++) {
+        shm_ref ref = shm_load(&body_of(feed)->readers[i].ring);
+        struct shm_ring ring;
+        if (ref && shm_tally_ring(tally, ref, &ring) &&
+            shm_expect(tally, shm_ring_count(&ring) <= feed->definition.capacity,
+                       "a reader's ring is overfull", ref))
+            for (uint32_t position = 0; position < shm_ring_count(&ring); position++)
+                heads[count++] = shm_ring_peek(&ring, position);
+    }
+
+    qsort(heads, count, sizeof(*heads), compare_refs);
+    struct shm_tuple tuple;
+    for (size_t first = 0, end = 0; first < count && shm_tally_tuple(tally, heads[first], &tuple);
+         first = end) {
+        while (end < count && heads[end] == heads[first])
+            end++;
+        shm_expect(tally, shm_load(&shm_tuple_head(&tuple)->readers_left) == end - first,
+                   "a tuple's readers are miscounted", heads[first]);
+    }
+    free(heads);
+}
+
+static const char *definition_problem(const struct shm_definition *definition)
+{
+    if (definition->capacity < 1 || definition->capacity > MAX_CAPACITY)
+        return "a feed's capacity is from 1 to 65535";
+    return definition->memory_limit ? "a feed takes no memory_limit"
+                                    : shm_table_problem(definition);
+}
+
+static const char *slow_policy(const struct shm_definition *definition)
+{
+    return definition->flags & TSTAGE_SKIP_SLOW ? "skip" : "block";
+}
+
+static void describe(const struct shm_definition *definition, struct shm_text *text)
+{
+    shm_text_add(text, ", capacity=%" PRIu64 ", slow=%s", definition->capacity,
+                 slow_policy(definition));
+}
+
+static void report(struct shm_op *op, const struct shm_handle *feed, struct shm_report *to)
+{
+    to->add(to, "{ss sI s[]}", "slow", slow_policy(&feed->definition), "skipped",
+            shm_report_count(shm_load(&feed->shared->in.feed.skipped)), "readers");
+    to->add_clients(to, "producers", &body_of(feed)->producers);
+    for (uint32_t i = 0; i < reader_limit(feed); i++) {
+        const struct shm_reader *reader = &body_of(feed)->readers[i];
+        uint64_t shard = shm_load(&reader->shard), client = shm_load(&reader->client);
+        if (!client)
+            continue;
+        struct shm_ring ring;
+        uint32_t backlog =
+            shm_ring_at(op, shm_load(&reader->ring), &ring) == SHM_OK ? shm_ring_count(&ring) : 0;
+        to->append(to, "readers", "{sI s[II] sI sI}", "client", shm_report_count(client), "shard",
+                   shm_report_count((uint32_t)shard), shm_report_count(shard >> 32), "backlog",
+                   shm_report_count(backlog), "skipped",
+                   shm_report_count(shm_load(&reader->skipped)));
+    }
+}
+
+const struct shm_kind shm_feed_kind = {
+    .name = "feed",
+    .body_bytes = sizeof(struct shm_feed),
+    .flags = TSTAGE_SKIP_SLOW,
+    .default_capacity = DEFAULT_CAPACITY,
+    .has_components = true,
+    .holds_tuples = true,
+    .definition_problem = definition_problem,
+    .describe = describe,
+    .report = report,
+    .withdraw = withdraw,
+    .tidy = tidy,
+    .check = check,
+    .join = join,
+    .next = next,
+    .leave = leave,
+};

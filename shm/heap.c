@@ -52,7 +52,7 @@ static void init_free_block(struct shm_block *block, shm_ref ref, uint64_t units
     shm_store(&block->place, place);
     shm_store(&block->format, 0);
     shm_store(&block->owner, SHM_OWNER_HEAP);
-    shm_store(&block->key, 0);
+    shm_store(&block->previous_free, 0);
     shm_store(&block->link, 0);
     shm_store(&block->more_cells, 0);
     atomic_store_explicit(&block->held, 0, memory_order_relaxed);
@@ -139,14 +139,14 @@ static bool set_previous(struct shm_op *op, const struct heap *heap, shm_ref ref
     uint64_t units;
     struct shm_block *block = ref ? heap_block(op, heap, ref, &units) : NULL;
     if (block)
-        shm_txn_set(op, &block->self, &block->key, previous);
+        shm_txn_set(op, &block->self, &block->previous_free, previous);
     return block || !ref;
 }
 
 static bool bin_remove(struct shm_op *op, const struct heap *heap, const struct shm_block *block,
                        uint64_t units)
 {
-    shm_ref previous_ref = shm_load(&block->key);
+    shm_ref previous_ref = shm_load(&block->previous_free);
     shm_ref next = shm_load(&block->link);
     if (previous_ref) {
         uint64_t previous_units;
@@ -167,7 +167,7 @@ static bool bin_insert(struct shm_op *op, const struct heap *heap, struct shm_bl
     uint32_t bin = shm_size_class(units);
     shm_ref first = shm_load(&heap->header->bins[bin]);
     shm_txn_set(op, &block->self, &block->units, units);
-    shm_txn_set(op, &block->self, &block->key, 0);
+    shm_txn_set(op, &block->self, &block->previous_free, 0);
     shm_txn_set(op, &block->self, &block->link, first);
     set_bin(op, heap, bin, ref);
     if (!set_previous(op, heap, first, ref))

@@ -1,5 +1,6 @@
 /* A map is two tries under the `in` lock: the ready tuples, and those that partial puts have begun.
  * A key can be in both, as in TensorFlow. */
+#include "tally.h"
 #include "trie.h"
 
 #include <shm/tables.h>
@@ -191,7 +192,8 @@ static enum shm_status drop_all(struct shm_op *op, const struct shm_handle *map,
     return SHM_OK;
 }
 
-enum shm_status shm_map_clear(struct shm_op *op, const struct shm_handle *map)
+/* Drops tuple after tuple under the lock. If it is cut short, the rest stay whole. */
+static enum shm_status clear(struct shm_op *op, const struct shm_handle *map)
 {
     struct shm_side *in = &map->shared->in;
     enum shm_status status = shm_update_begin(op, map, in);
@@ -204,3 +206,78 @@ enum shm_status shm_map_clear(struct shm_op *op, const struct shm_handle *map)
     shm_notify_room(map);
     return status;
 }
+
+/* Every key below `slot` has to equal `prefix` from bit `shift` up, if that is less than 64. */
+// NOLINTNEXTLINE(misc-no-recursion): the shift falls with each level
+static bool check_trie(struct shm_tally *tally, uint64_t slot, uint64_t prefix, uint64_t shift)
+{
+    shm_ref ref = slot & ~SHM_TRIE_NODE;
+    struct shm_block *block = shm_block_at(tally->op, ref);
+    struct shm_tuple tuple;
+    if (!shm_expect(tally, block && (shift == 64 || (shm_load(&block->key) ^ prefix) >> shift == 0),
+                    "a key is in the wrong place", ref))
+        return false;
+    if (!(slot & SHM_TRIE_NODE))
+        return shm_tally_tuple(tally, ref, &tuple);
+
+    uint64_t own_shift = shm_load(&block->digit_shift);
+    if (!shm_tally_block(tally, block, ref) ||
+        !shm_expect(tally, own_shift < shift, "a node is malformed", ref))
+        return false;
+    uint64_t children = 0;
+    uint64_t above = shm_load(&block->key) >> own_shift & ~(uint64_t)(SHM_TRIE_FANOUT - 1);
+    for (uint64_t digit = 0; digit < SHM_TRIE_FANOUT; digit++) {
+        uint64_t child = shm_load(&shm_trie_slots(block)[digit]);
+        children += child != 0;
+        if (child && !check_trie(tally, child, (above | digit) << own_shift, own_shift))
+            return false;
+    }
+    return shm_expect(tally, children >= 2, "a node has fewer than two children", ref);
+}
+
+static void check(struct shm_tally *tally)
+{
+    const struct shm_side *in = &tally->object->shared->in;
+    if (shm_load(&in->map.incomplete))
+        check_trie(tally, shm_load(&in->map.incomplete), 0, 64);
+    shm_expect(tally, tally->tuples == shm_load(&in->map.incomplete_count),
+               "its incomplete tuples are miscounted", tally->object->ref);
+    tally->tuples = 0;
+    if (shm_load(&in->map.ready))
+        check_trie(tally, shm_load(&in->map.ready), 0, 64);
+}
+
+static enum shm_status next(struct shm_op *op, const struct shm_handle *map,
+                            struct shm_reader *reader, int64_t *key, struct shm_read *read)
+{
+    (void)reader;
+    return shm_map_pop(op, map, key, read);
+}
+
+static uint64_t incomplete_count(const struct shm_handle *map)
+{
+    return shm_load(&map->shared->in.map.incomplete_count);
+}
+
+static void report(struct shm_op *op, const struct shm_handle *map, struct shm_report *to)
+{
+    (void)op;
+    to->add(to, "{sb sI}", "ordered", (map->definition.flags & TSTAGE_ORDERED) != 0,
+            "incomplete_size", shm_report_count(incomplete_count(map)));
+}
+
+const struct shm_kind shm_map_kind = {
+    .name = "map",
+    .body_bytes = sizeof(struct shm_object),
+    .flags = TSTAGE_ORDERED,
+    .has_components = true,
+    .holds_tuples = true,
+    .definition_problem = shm_table_problem,
+    .describe = shm_table_describe,
+    .report = report,
+    .check = check,
+    .incomplete_count = incomplete_count,
+    .clear = clear,
+    .flags_to_iterate = TSTAGE_ORDERED,
+    .next = next,
+};

@@ -27,6 +27,7 @@ shm_sources = files(
   'feed.c',
   'heap.c',
   'holders.c',
+  'kind.c',
   'map.c',
   'message.c',
   'mutex.c',
@@ -36,10 +37,12 @@ shm_sources = files(
   'ring.c',
   'space.c',
   'sync.c',
+  'tally.c',
   'text.c',
   'trie.c',
   'tuple.c',
   'txn.c',
+  'variable.c',
   'waits.c',
 )
 

@@ -1,6 +1,8 @@
 /* An unlock hands the mutex to nobody. It leaves SHM_MUTEX_CONTENDED set, which keeps newcomers
  * out, and the waiter with the lowest ticket helps itself. So a waiter that gives up or dies has
  * never been given anything. */
+#include "tally.h"
+
 #include <shm/mutex.h>
 #include <shm/waits.h>
 
@@ -127,7 +129,7 @@ bool shm_mutex_adopt(const struct shm_handle *mutex, uint32_t client, uint32_t t
     }
 }
 
-void shm_mutex_forget(const struct shm_handle *mutex, uint32_t client)
+static void recover(const struct shm_handle *mutex, uint32_t client)
 {
     /* Nobody else changes the holder, so there is no loop for a faulty client to keep going. */
     if ((shm_load(shm_mutex_state(mutex)) & SHM_CLIENT_MASK) != client)
@@ -136,3 +138,37 @@ void shm_mutex_forget(const struct shm_handle *mutex, uint32_t client)
     SHM_CRASH_POINT("mutex.marked-dead");
     atomic_fetch_and(&shm_mutex_state(mutex)->bits, ~(uint64_t)SHM_CLIENT_MASK);
 }
+
+static void check(struct shm_tally *tally)
+{
+    const shm_word *word = shm_mutex_state(tally->object);
+    uint64_t state = shm_load_acquire(word);
+    uint64_t holder = state & SHM_CLIENT_MASK;
+    shm_expect(tally,
+               !holder || shm_client_is_known(tally->op->space->root, holder) ||
+                   shm_load(word) != state,
+               "its holder is gone", tally->object->ref);
+}
+
+static const char *definition_problem(const struct shm_definition *definition)
+{
+    return definition->component_count ? "a mutex has no components"
+                                       : shm_no_limits_problem(definition);
+}
+
+static void report(struct shm_op *op, const struct shm_handle *mutex, struct shm_report *to)
+{
+    (void)op;
+    uint64_t state = shm_load(shm_mutex_state(mutex)), holder = state & SHM_CLIENT_MASK;
+    to->add(to, holder ? "{sI}" : "{sn}", "holder", shm_report_count(holder));
+    to->add(to, "{sb}", "in_transfer", (state & SHM_MUTEX_IN_TRANSFER) != 0);
+}
+
+const struct shm_kind shm_mutex_kind = {
+    .name = "mutex",
+    .body_bytes = sizeof(struct shm_object),
+    .definition_problem = definition_problem,
+    .report = report,
+    .recover = recover,
+    .check = check,
+};

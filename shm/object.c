@@ -1,19 +1,12 @@
 #include <shm/alloc.h>
-#include <shm/object.h>
+#include <shm/kind.h>
 
 #include <string.h>
-
-/* The block's `key` holds the kind, which says where in the block the definition begins. */
-static uint64_t definition_offset(uint64_t kind)
-{
-    return SHM_BODY_OFFSET +
-           (kind == TSTAGE_FEED ? sizeof(struct shm_feed) : sizeof(struct shm_object));
-}
 
 enum shm_status shm_object_build(struct shm_op *op, const struct shm_definition *definition,
                                  const struct shm_block *value, struct shm_block **out)
 {
-    uint64_t offset = definition_offset(definition->kind);
+    uint64_t offset = SHM_BODY_OFFSET + shm_kind_of(definition->kind)->body_bytes;
     size_t length = shm_definition_size(definition->component_count);
     struct shm_block *block;
     enum shm_status status = shm_block_alloc(
@@ -23,7 +16,7 @@ enum shm_status shm_object_build(struct shm_op *op, const struct shm_definition 
 
     struct shm_object *shared = shm_block_body(block);
     shm_store(&block->format, SHM_BLOCK_OBJECT);
-    shm_store(&block->key, definition->kind);
+    shm_store(&block->object_kind, definition->kind);
     memset(shared, 0, offset - SHM_BODY_OFFSET);
     memcpy((char *)block + offset, definition, length);
     shm_store(&shared->creator, op->space->client);
@@ -38,8 +31,10 @@ enum shm_status shm_handle_load(struct shm_op *op, shm_ref ref, struct shm_handl
     struct shm_block *block = shm_block_at(op, ref);
     if (!block)
         return shm_fault(op);
-    uint64_t kind = shm_load(&block->key);
-    uint64_t offset = definition_offset(kind);
+    const struct shm_kind *kind = shm_kind_of(shm_load(&block->object_kind));
+    if (!kind)
+        return shm_damaged(op);
+    uint64_t offset = SHM_BODY_OFFSET + kind->body_bytes;
     size_t fixed = shm_definition_size(0);
     struct shm_definition *definition = &handle->definition;
     if (shm_block_kind(block) != SHM_BLOCK_OBJECT || !shm_address(op->space, ref, offset + fixed))
@@ -47,13 +42,14 @@ enum shm_status shm_handle_load(struct shm_op *op, shm_ref ref, struct shm_handl
     memcpy(definition, (char *)block + offset, fixed);
 
     size_t length = shm_definition_size(definition->component_count);
-    if (definition->kind != kind || length > sizeof(*definition) ||
+    if (shm_kind_of(definition->kind) != kind || length > sizeof(*definition) ||
         !shm_address(op->space, ref, offset + length))
         return shm_damaged(op);
     memcpy(definition->components, (char *)block + offset + fixed, length - fixed);
     if (shm_definition_problem(definition))
         return shm_damaged(op);
 
+    handle->kind = kind;
     handle->ref = ref;
     handle->block = block;
     handle->shared = shm_block_body(block);
@@ -92,8 +88,7 @@ enum shm_status shm_object_size(struct shm_op *op, const struct shm_handle *obje
         return status;
     if (shm_lock_try(&shared->out.lock, op->space->client)) {
         *ready = shm_tuples_held(shared);
-        *incomplete =
-            object->definition.kind == TSTAGE_MAP ? shm_load(&shared->in.map.incomplete_count) : 0;
+        *incomplete = object->kind->incomplete_count ? object->kind->incomplete_count(object) : 0;
         shm_unlock(&shared->out.lock);
     } else {
         status = shm_busy(op, &shared->out.lock);

@@ -3,7 +3,7 @@
  *
  * A producer that finds its ring full begins another, and counts it in `rings_published`. It never
  * touches the old one again, and the consumer that drains that one frees it. */
-#include "ring.h"
+#include "tally.h"
 
 #include <shm/tables.h>
 
@@ -279,7 +279,7 @@ static enum shm_status drop_all(struct shm_op *op, const struct shm_handle *queu
     }
 }
 
-enum shm_status shm_queue_clear(struct shm_op *op, const struct shm_handle *queue)
+static enum shm_status clear(struct shm_op *op, const struct shm_handle *queue)
 {
     struct shm_object *shared = queue->shared;
     enum shm_status status = shm_update_begin(op, queue, &shared->out);
@@ -296,3 +296,51 @@ enum shm_status shm_queue_clear(struct shm_op *op, const struct shm_handle *queu
     shm_notify_room(queue);
     return status;
 }
+
+static void check(struct shm_tally *tally)
+{
+    const struct shm_object *shared = tally->object->shared;
+    uint64_t rings = shm_load(&shared->out.queue.rings_left);
+    shm_ref last = 0;
+    struct shm_ring ring;
+    struct shm_tuple tuple;
+    for (shm_ref ref = shm_load(&shared->out.queue.ring); ref; ref = shm_load(&ring.block->link)) {
+        if (!shm_tally_ring(tally, ref, &ring))
+            return;
+        for (uint32_t i = 0; i < shm_ring_count(&ring); i++)
+            if (!shm_tally_tuple(tally, shm_ring_peek(&ring, i), &tuple))
+                return;
+        bool first = !last;
+        last = ref;
+        rings++;
+        shm_expect(tally,
+                   (!first || shm_load(&shared->out.queue.credit) <= shm_ring_count(&ring)) &&
+                       (shm_load(&ring.block->link) ||
+                        shm_load(&shared->in.queue.credit) < ring.slots - shm_ring_count(&ring)),
+                   "a side has more credit than its ring allows", ref);
+    }
+    shm_expect(tally,
+               last == shm_load(&shared->in.queue.ring) &&
+                   (uint32_t)rings == atomic_load(&shared->rings_published),
+               "its two sides disagree about its rings", tally->object->ref);
+}
+
+static enum shm_status next(struct shm_op *op, const struct shm_handle *queue,
+                            struct shm_reader *reader, int64_t *key, struct shm_read *read)
+{
+    (void)reader, (void)key;
+    return shm_queue_get(op, queue, read);
+}
+
+const struct shm_kind shm_queue_kind = {
+    .name = "queue",
+    .body_bytes = sizeof(struct shm_object),
+    .has_components = true,
+    .holds_tuples = true,
+    .paced = true,
+    .definition_problem = shm_table_problem,
+    .describe = shm_table_describe,
+    .check = check,
+    .clear = clear,
+    .next = next,
+};

@@ -1,8 +1,7 @@
 #include <shm/heap.h>
 #include <shm/holders.h>
-#include <shm/mutex.h>
+#include <shm/kind.h>
 #include <shm/recovery.h>
-#include <shm/tables.h>
 #include <shm/waits.h>
 
 static void free_if_held(struct shm_lock *lock, uint32_t client)
@@ -33,8 +32,8 @@ void shm_recover_object(const struct shm_handle *object, uint32_t client)
 {
     free_if_held(&object->shared->in.lock, client);
     free_if_held(&object->shared->out.lock, client);
-    if (object->definition.kind == TSTAGE_MUTEX)
-        shm_mutex_forget(object, client);
+    if (object->kind->recover)
+        object->kind->recover(object, client);
     SHM_CRASH_POINT("recovery.unlocked");
     shm_object_wake_all(object);
 }

@@ -1,5 +1,5 @@
 /* Names, sizes and definitions as users type and read them. */
-#include <shm/definition.h>
+#include <shm/kind.h>
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -94,18 +94,14 @@ SLOW_PATH struct shm_text shm_spec_text(const struct tstage_spec *spec)
 
 struct shm_text shm_definition_text(const struct shm_definition *definition)
 {
+    const struct shm_kind *kind = shm_kind_of(definition->kind);
     uint32_t flags = definition->flags;
     struct shm_text text = {""};
     shm_text_add(&text, "%s%s%s%s on %s", flags & TSTAGE_EPHEMERAL ? "ephemeral " : "",
                  flags & TSTAGE_ORDERED ? "ordered " : "",
-                 flags & SHM_TEMPORARY ? "temporary " : "", shm_kind_name(definition->kind),
-                 definition->device);
-    if (definition->kind <= TSTAGE_FEED)
-        shm_text_add(&text, ", capacity=%" PRIu64, definition->capacity);
-    if (definition->kind == TSTAGE_FEED)
-        shm_text_add(&text, ", slow=%s", flags & TSTAGE_SKIP_SLOW ? "skip" : "block");
-    else if (definition->kind < TSTAGE_FEED)
-        shm_text_add(&text, ", memory_limit=%" PRIu64, definition->memory_limit);
+                 flags & SHM_TEMPORARY ? "temporary " : "", kind->name, definition->device);
+    if (kind->describe)
+        kind->describe(definition, &text);
     if (flags & TSTAGE_COLOCATION_WARN)
         shm_text_add(&text, ", colocation=warn");
     for (uint32_t i = 0; i < definition->component_count; i++)

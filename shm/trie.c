@@ -37,7 +37,7 @@ static enum shm_status descend(struct shm_op *op, struct shm_trie_slot root, uin
             return SHM_OK;
         }
 
-        uint64_t shift = shm_load(&block->link);
+        uint64_t shift = shm_load(&block->digit_shift);
         if (shift >= shift_above)
             return shm_damaged(op);
         if (!leftmost && (key ^ path->neighbour) >> shift >= SHM_TRIE_FANOUT)
@@ -88,7 +88,7 @@ enum shm_status shm_trie_insert(struct shm_op *op, const struct shm_handle *map,
     shm_store(&slots[digit(path->key, shift)], tuple);
     shm_store(&slots[digit(path->neighbour, shift)], occupant);
     shm_store(&node->key, path->key);
-    shm_store(&node->link, shift);
+    shm_store(&node->digit_shift, shift);
     shm_txn_set(op, &node->self, &node->owner, shm_contents_owner(map));
     set_slot(op, path->slot, shm_block_ref(node) | SHM_TRIE_NODE);
     return SHM_OK;

@@ -17,7 +17,7 @@ static inline uint64_t shm_trie_key(int64_t key)
     return (uint64_t)key ^ UINT64_C(1) << 63;
 }
 
-/* A node is a block: its prefix in `key`, its digit's shift in `link`, and slots as body. */
+/* A node is a block whose body is its slots. */
 static inline shm_word *shm_trie_slots(struct shm_block *node)
 {
     return shm_block_body(node);

@@ -137,7 +137,7 @@ static void a_ring_that_wraps_is_reused_and_a_clear_leaves_no_credit(void)
             REQUIRE(shm_queue_put(op, &table, &tuple) == SHM_OK);
         }
         REQUIRE(shm_queue_get(op, &table, &read) == SHM_OK && release_scalar(&read) == first);
-        REQUIRE(shm_queue_clear(op, &table) == SHM_OK);
+        REQUIRE(shm_queue_kind.clear(op, &table) == SHM_OK);
         REQUIRE(shm_queue_get(op, &table, &read) == SHM_WAIT);
     }
     CU_ASSERT(atomic_load(&table.shared->rings_published) == 1);

@@ -7,10 +7,9 @@
 #define SHM_DTYPE_LIMIT (TSTAGE_FLOAT8_E5M2 + 1)
 #define SHM_DEVICE_TEXT 56
 #define SHM_MAX_CONTAINER_NAME 80
-#define SHM_MAX_FEED_CAPACITY 65535
 
-#define SHM_PUBLIC_FLAGS                                                                           \
-    (TSTAGE_ORDERED | TSTAGE_EPHEMERAL | TSTAGE_SKIP_SLOW | TSTAGE_COLOCATION_WARN)
+#define SHM_COMMON_FLAGS (TSTAGE_EPHEMERAL | TSTAGE_COLOCATION_WARN)
+#define SHM_PUBLIC_FLAGS (SHM_COMMON_FLAGS | TSTAGE_ORDERED | TSTAGE_SKIP_SLOW)
 #define SHM_TEMPORARY (UINT32_C(1) << 31) /* a variable that goes with its creator */
 
 /* Stored with its object, and sent in messages, only as far as its last component. */
@@ -44,7 +43,6 @@ __attribute__((format(printf, 2, 3))) void shm_text_add(struct shm_text *text, c
 /* NULL and 0 for an unknown value. */
 const char *shm_dtype_name(int32_t dtype);
 size_t shm_dtype_size(int32_t dtype);
-const char *shm_kind_name(uint32_t kind);
 
 /* Each returns NULL for what is valid, and otherwise what is wrong with it. */
 const char *shm_name_problem(const char *name, size_t limit);

@@ -99,8 +99,16 @@ struct shm_block {
     shm_word component; /* its index in a tuple */
 
     _Alignas(SHM_LINE) shm_word owner;
-    shm_word key;  /* map: the key; feed: readers yet to take it; in a bin: the previous block */
-    shm_word link; /* the next component, ring or free block; what an extension extends */
+    union {
+        shm_word key;           /* of a map's tuple; in a trie's node, one with its prefix */
+        shm_word readers_left;  /* that have yet to take a feed's tuple */
+        shm_word previous_free; /* in its bin */
+        shm_word object_kind;   /* enum tstage_kind */
+    };
+    union {
+        shm_word link; /* the next component, ring or free block; what an extension extends */
+        shm_word digit_shift; /* of a trie's node */
+    };
     shm_word more_cells;
     _Atomic uint16_t held; /* a cell has been set since it was last allocated */
     shm_cell cells[SHM_INLINE_CELLS];

@@ -53,7 +53,4 @@ void shm_mutex_withdraw(const struct shm_handle *mutex, struct shm_claim *claim)
 uint32_t shm_mutex_transfer(const struct shm_handle *mutex, uint32_t client, int64_t expiry);
 bool shm_mutex_adopt(const struct shm_handle *mutex, uint32_t client, uint32_t turn);
 
-/* For the broker: frees the mutex if this dead client holds it. */
-void shm_mutex_forget(const struct shm_handle *mutex, uint32_t client);
-
 #endif

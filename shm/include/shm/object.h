@@ -50,7 +50,7 @@ struct shm_signal {
     SHM_GUARD;
 };
 
-/* The body of an object's block. Its definition follows, after the readers if it is a feed.
+/* The body of an object's block. The rest of its kind's body follows, then its definition.
  * Life:  a client builds it; the broker lists it in the root, which is the commit, and owns it from
  *        then on. Once `destroyed` is set no update begins, and when those under way have ended
  *        the contents are freed. The block itself goes when `open_by` is empty too. */
@@ -81,15 +81,10 @@ struct shm_reader {
     shm_word skipped;
 };
 
-struct shm_feed {
-    struct shm_object object;
-    struct shm_slot_set producers;
-    struct shm_reader readers[SHM_FEED_READERS];
-};
-
 /* A process's private handle on an object, with a definition that it can trust. */
 struct shm_handle {
     uint64_t id;
+    const struct shm_kind *kind;
     shm_ref ref;
     struct shm_block *block;
     struct shm_object *shared;

@@ -15,6 +15,12 @@ struct token {
 };
 _Static_assert(sizeof(struct token) == TSTAGE_LOCK_TOKEN_SIZE, "tokens are public");
 
+int tstage_mutex_open(tstage_client *client, const char *name,
+                      const struct tstage_object_opts *opts, tstage_object **out)
+{
+    return object_open(client, TSTAGE_MUTEX, name, opts, 0, out);
+}
+
 static tstage_lock *hold(tstage_object *mutex, bool owner_died)
 {
     atomic_store_explicit(&mutex->lock->references, 1, memory_order_relaxed);
@@ -35,7 +41,7 @@ static int queue_for(tstage_object *mutex, int64_t timeout_ns, bool *owner_died)
 
 int tstage_mutex_lock(tstage_object *mutex, int64_t timeout_ns, tstage_lock **out)
 {
-    int status = object_enter(mutex, KIND(TSTAGE_MUTEX));
+    int status = object_enter(mutex, &shm_mutex_kind);
     if (status != TSTAGE_OK)
         return status;
     bool owner_died = false;
@@ -168,7 +174,7 @@ int tstage_lock_adopt(tstage_client *client, const uint8_t *token, size_t token_
     tstage_object *mutex = NULL;
     int status = open_token_mutex(client, &fields, &mutex);
     if (status == TSTAGE_OK)
-        status = object_enter(mutex, KIND(TSTAGE_MUTEX));
+        status = object_enter(mutex, &shm_mutex_kind);
     if (status == TSTAGE_OK &&
         shm_mutex_adopt(&mutex->handle, client->space.client, (uint32_t)fields.turn)) {
         *out = hold(mutex, false);

@@ -1,0 +1,54 @@
+/* The calls on a queue. */
+#include "client.h"
+
+#include <shm/tables.h>
+
+#include <inttypes.h>
+
+int tstage_queue_open(tstage_client *client, const char *name,
+                      const struct tstage_object_opts *opts, tstage_object **out)
+{
+    return object_open(client, TSTAGE_QUEUE, name, opts, 0, out);
+}
+
+static enum shm_status attempt_put(struct call *call, const struct shm_tuple *tuple)
+{
+    pace_put(call, call->object);
+    return shm_queue_put(&call->op, &call->object->handle, tuple);
+}
+
+HOT_PATH int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values, size_t count,
+                              int64_t timeout_ns)
+{
+    return table_put(queue, &shm_queue_kind, attempt_put, 0, NULL, values, count, timeout_ns);
+}
+
+static enum shm_status attempt_get(struct call *call, struct shm_read *read)
+{
+    pace_get(call, call->object);
+    return shm_queue_get(&call->op, &call->object->handle, read);
+}
+
+HOT_PATH int tstage_queue_get(tstage_object *queue, tstage_tensor **out, size_t count,
+                              int64_t timeout_ns)
+{
+    int64_t position = 0;
+    return table_get(queue, &shm_queue_kind, attempt_get, &position, NULL, out, count, timeout_ns);
+}
+
+static enum shm_status attempt_peek(struct call *call, struct shm_read *read)
+{
+    return shm_queue_peek(&call->op, &call->object->handle, (uint64_t)call->key, read);
+}
+
+int tstage_queue_peek(tstage_object *queue, int64_t position, tstage_tensor **out, size_t count,
+                      int64_t timeout_ns)
+{
+    if (!queue)
+        return fail(TSTAGE_INVALID_ARGUMENT, "the object is NULL");
+    if (position < 0)
+        return fail(TSTAGE_INVALID_ARGUMENT,
+                    OBJECT_FORMAT " has no position %" PRId64 "; the oldest tuple is at 0",
+                    OBJECT_NAMED(queue), position);
+    return table_get(queue, &shm_queue_kind, attempt_peek, &position, NULL, out, count, timeout_ns);
+}

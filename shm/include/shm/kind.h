@@ -1,0 +1,70 @@
+/* What each kind of object does in its own way. Code that serves every kind goes through this
+ * table, and never tests which kind it has.
+ *
+ * Creating and destroying need no operation. An object begins as a zeroed body, and the blocks that
+ * it owns are collected by their owner word once it has been destroyed. */
+#pragma once
+
+#include <shm/tuple.h>
+
+struct shm_tally;
+
+/* Where a kind adds keys to its entry in the status. Formats are those of Jansson's json_pack(). */
+struct shm_report {
+    void (*add)(struct shm_report *report, const char *format, ...);
+    void (*append)(struct shm_report *report, const char *list, const char *format, ...);
+    void (*add_clients)(struct shm_report *report, const char *key, const struct shm_slot_set *set);
+};
+
+/* For an "I" in a format. A counter that is read during an update can be below zero. */
+static inline long long shm_report_count(uint64_t value)
+{
+    return value > INT64_MAX ? 0 : (long long)value;
+}
+
+/* An operation is NULL where the kind has nothing to do. The broker runs those down to `tidy`, so
+ * they never wait, and they check every value that they read. */
+struct shm_kind {
+    const char *name;
+    uint64_t body_bytes; /* the body begins with a struct shm_object */
+    uint32_t flags;      /* those that it takes besides SHM_COMMON_FLAGS */
+    uint64_t default_capacity;
+    bool has_components;
+    bool has_value;    /* one tensor, which lives as long as the object's own block */
+    bool holds_tuples; /* it owns blocks as contents, and counts them on its two sides */
+    bool paced;        /* its sides poll each other through queue credit; see libclient/pace.h */
+
+    const char *(*definition_problem)(const struct shm_definition *definition);
+    /* Appends the limits to the definition's text. */
+    void (*describe)(const struct shm_definition *definition, struct shm_text *text);
+    void (*report)(struct shm_op *op, const struct shm_handle *object, struct shm_report *report);
+    /* Frees what a dead client held, other than the locks of the two sides. */
+    void (*recover)(const struct shm_handle *object, uint32_t client);
+    /* Ends the part of a client that has closed or died. Takes no lock, and is safe to repeat. */
+    void (*withdraw)(const struct shm_handle *object, uint32_t client);
+    /* Drops what withdrawn clients have left behind. */
+    enum shm_status (*tidy)(struct shm_op *op, const struct shm_handle *object);
+
+    void (*check)(struct shm_tally *tally);
+    uint64_t (*incomplete_count)(const struct shm_handle *object);
+    enum shm_status (*clear)(struct shm_op *op, const struct shm_handle *object);
+
+    /* For iterators. Those of a kind without `join` compete for its tuples, and have no reader. */
+    uint32_t flags_to_iterate;
+    enum shm_status (*join)(struct shm_op *op, const struct shm_handle *object, uint32_t shard,
+                            uint32_t shard_count, struct shm_reader **out);
+    enum shm_status (*next)(struct shm_op *op, const struct shm_handle *object,
+                            struct shm_reader *reader, int64_t *key, struct shm_read *read);
+    bool (*leave)(const struct shm_handle *object, struct shm_reader *reader, uint32_t client);
+};
+
+extern const struct shm_kind shm_map_kind, shm_queue_kind, shm_feed_kind, shm_mutex_kind,
+    shm_variable_kind;
+
+/* NULL for a number that is no enum tstage_kind. */
+const struct shm_kind *shm_kind_of(uint64_t number);
+
+/* Operations that several kinds share. */
+const char *shm_table_problem(const struct shm_definition *definition);
+const char *shm_no_limits_problem(const struct shm_definition *definition);
+void shm_table_describe(const struct shm_definition *definition, struct shm_text *text);
