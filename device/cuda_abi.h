@@ -2,8 +2,7 @@
  *
  * Functions go by their exported names, whose signatures never change. Where cuda.h has been
  * included first, as in the tests' double of the driver, the compiler checks this against it. */
-#ifndef DEVICE_CUDA_ABI_H
-#define DEVICE_CUDA_ABI_H
+#pragma once
 
 #include <stddef.h>
 
@@ -108,5 +107,3 @@ _Static_assert(sizeof(CUmemAllocationProp) == 32 && sizeof(CUmemAccessDesc) == 1
 
 /* Since CUDA 12.5. */
 #define CUDA_NEWER_FUNCTIONS(X) X(cuCtxRecordEvent, CUcontext, CUevent)
-
-#endif

@@ -1,6 +1,5 @@
 /* The loaded driver. Nothing here may be used before gpu_find() or gpu_identify() has succeeded. */
-#ifndef DEVICE_CUDA_DRIVER_H
-#define DEVICE_CUDA_DRIVER_H
+#pragma once
 
 #include "cuda_abi.h"
 
@@ -27,5 +26,3 @@ int cuda_attribute(int gpu, CUdevice_attribute attribute);
  * NULL if that fails. */
 CUcontext cuda_enter(int gpu, struct device_problem *problem);
 void cuda_leave(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* The host's NUMA nodes, read once. A kernel without NUMA counts as having node 0 alone. */
-#ifndef DEVICE_TOPOLOGY_H
-#define DEVICE_TOPOLOGY_H
+#pragma once
 
 #include <device/device.h>
 
@@ -27,5 +26,3 @@ const char *topology_node_list(void);
 /* gpu_node.c. Both return DEVICE_NO_NODE if it is unknown. */
 int topology_node_of_pci(const char *address);
 int topology_node_of_gpu(const char *pci_address, int drivers_word);
-
-#endif

@@ -1,5 +1,6 @@
 /* Looking into a broker, and managing its containers. */
-#include "client.h"
+#include "attachment.h"
+#include "driver.h"
 
 #include <shm/check.h>
 

@@ -1,33 +1,12 @@
-/* A process's standing in a container: its slot, its mappings, and its line to whichever broker is
- * current. */
-#include "client.h"
+#include "attachment.h"
+#include "gpu/gpu.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
-#include <stdio.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define GOODBYE_MS 200
-
-/* With a client id, resumes that attachment. */
-static int ask_to_attach(const tstage_client *client, struct link *link, uint32_t id,
-                         struct exchange *exchange)
-{
-    exchange_init(exchange, SHM_ASK_ATTACH, client->container);
-    exchange->request.instance = id ? client->instance : 0;
-    exchange->request.client = id;
-    exchange->request.place = place_of(client->device);
-    snprintf(exchange->request.gpu_device, SHM_DEVICE_TEXT, "%s",
-             client->device.gpu ? device_name(client->device) : "");
-    exchange->fd_to_send = (int)syscall(SYS_pidfd_open, getpid(), 0);
-    int status = link_exchange(link, exchange);
-    if (exchange->fd_to_send >= 0)
-        close(exchange->fd_to_send);
-    return status;
-}
 
 /* Takes the descriptor. */
 static int map_region(tstage_client *client, uint32_t number, int fd, uint64_t bytes)
@@ -79,14 +58,33 @@ static int dial_and_attach(tstage_client *client, struct exchange *exchange)
         status = ask_to_attach(client, link, 0, exchange);
         if (!exchange->hung_up || shm_now() >= deadline)
             return status;
-        attachment_drop_fds(client);
+        client_drop_fds(client);
         status = link_pause(link);
         if (status != TSTAGE_OK)
             return status;
     }
 }
 
-int attachment_open(tstage_client *client)
+static SLOW_PATH void attachment_close(tstage_client *client)
+{
+    client->link.progress = NULL;
+    gpu_detach(client);
+    if (client->presence_fd >= 0 && client->space.root && !client->may_hold_more)
+        shm_fetch_add(&client->space.root->slots[shm_client_slot(client->space.client)].pid,
+                      SHM_SAID_GOODBYE);
+    for (uint32_t index = 0; index < SHM_REGIONS; index++)
+        if (atomic_load_explicit(&client->space.mappings[index].number, memory_order_relaxed))
+            shm_space_unmap(&client->space, index);
+    if (client->link.fd >= 0 && !client->may_hold_more) {
+        link_tell(&client->link, SHM_TELL_GOODBYE, 0);
+        /* The broker hangs up once it has seen to that, so whatever we do next comes after it. */
+        link_will_block(&client->link);
+        poll(&(struct pollfd){.fd = client->link.fd}, 1, client->closed ? GOODBYE_MS : 0);
+    }
+    client_drop_fds(client);
+}
+
+static int attachment_open(tstage_client *client)
 {
     struct exchange exchange;
     int status = dial_and_attach(client, &exchange);
@@ -107,87 +105,12 @@ int attachment_open(tstage_client *client)
     return status;
 }
 
-SLOW_PATH void attachment_close(tstage_client *client)
-{
-    client->link.progress = NULL;
-    if (client->gpu)
-        gpu_detach(client);
-    if (client->presence_fd >= 0 && client->space.root && !client->may_hold_more)
-        shm_fetch_add(&client->space.root->slots[shm_client_slot(client->space.client)].pid,
-                      SHM_SAID_GOODBYE);
-    for (uint32_t index = 0; index < SHM_REGIONS; index++)
-        if (atomic_load_explicit(&client->space.mappings[index].number, memory_order_relaxed))
-            shm_space_unmap(&client->space, index);
-    if (client->link.fd >= 0 && !client->may_hold_more) {
-        link_tell(&client->link, SHM_TELL_GOODBYE, 0);
-        /* The broker hangs up once it has seen to that, so whatever we do next comes after it. */
-        link_will_block(&client->link);
-        poll(&(struct pollfd){.fd = client->link.fd}, 1, client->closed ? GOODBYE_MS : 0);
-    }
-    attachment_drop_fds(client);
-}
-
-void attachment_drop_fds(tstage_client *client)
-{
-    if (client->link.fd >= 0)
-        close(client->link.fd);
-    if (client->presence_fd >= 0)
-        close(client->presence_fd);
-    client->link.fd = client->presence_fd = -1;
-}
-
-/* The new socket takes the old one's number, on which other threads may be sending notices. Once a
- * request has gone out on it, it is kept even without an answer: a broker that is slow to adopt
- * would take its closing for our death, and reuse what we still hold. */
-static int resume(tstage_client *client, int64_t deadline, bool *hung_up)
-{
-    struct link fresh = client->link;
-    struct exchange exchange;
-    fresh.fd = -1;
-    fresh.hooks.interrupted = NULL;
-    *hung_up = false;
-    int status = link_dial(&fresh, deadline);
-    if (status != TSTAGE_OK)
-        return status;
-    status = ask_to_attach(client, &fresh, client->space.client, &exchange);
-    *hung_up = exchange.hung_up;
-    if (status == TSTAGE_OK || (exchange.sent && !exchange.answered)) {
-        while (dup3(fresh.fd, client->link.fd, O_CLOEXEC) < 0 && (errno == EINTR || errno == EBUSY))
-            ;
-        client->link.serial = fresh.serial;
-        if (client->gpu)
-            link_tell(&client->link, SHM_TELL_USING_GPU, 0);
-    }
-    close(fresh.fd);
-    return status;
-}
-
-/* A repeat does no harm, and the next broker recognises a destroy that the last carried out. */
-int client_ask(tstage_client *client, struct exchange *exchange)
-{
-    int status = link_lock(&client->link, &client->talking);
-    if (status != TSTAGE_OK)
-        return status;
-    exchange->request.first_serial = 0;
-    status = link_exchange(&client->link, exchange);
-    exchange->request.first_serial = exchange->request.serial;
-    int64_t deadline = shm_deadline(shm_now(), link_answer_time(&client->link));
-    while (exchange->hung_up && client->presence_fd >= 0 && shm_now() < deadline) {
-        status = resume(client, deadline, &exchange->hung_up);
-        if (status == TSTAGE_OK)
-            status = link_exchange(&client->link, exchange);
-    }
-    pthread_mutex_unlock(&client->talking);
-    return status;
-}
-
 static int update_mapping(tstage_client *client, uint32_t index)
 {
     uint32_t live = shm_live_region(client->space.root, index);
     if (index == SHM_ROOT_REGION || live == atomic_load(&client->space.mappings[index].number))
         return TSTAGE_OK;
-    if (client->gpu)
-        gpu_forget_region(client, index);
+    gpu_forget_region(client, index);
     shm_space_unmap(&client->space, index);
     if (live % SHM_REGIONS != index || live == 0)
         return TSTAGE_OK;
@@ -216,4 +139,72 @@ int client_map_regions(tstage_client *client, uint32_t needed)
             break;
     pthread_mutex_unlock(&client->mapping);
     return status;
+}
+
+SLOW_PATH int client_attach(tstage_client *client)
+{
+    link_will_block(&client->link);
+    if (pthread_mutex_lock(&client->naming) != 0)
+        return link_reentered_error();
+    client_lock(client);
+    bool needed = !client->attached && !client->closed;
+    client_unlock(client);
+
+    int status = needed ? attachment_open(client) : TSTAGE_OK;
+    if (needed && status == TSTAGE_OK) {
+        client_lock(client);
+        client_reference(client);
+        client->attached = true;
+        client->users = 1;
+        if (client->closed)
+            client_leave_and_unlock(client);
+        else
+            client_unlock(client);
+    }
+    pthread_mutex_unlock(&client->naming);
+    return status;
+}
+
+int client_lock_attached(tstage_client *client)
+{
+    if (!client)
+        return fail(TSTAGE_INVALID_ARGUMENT, "the client is NULL");
+    for (;;) {
+        client_lock(client);
+        bool closed = atomic_load_explicit(&client->closed, memory_order_relaxed);
+        if (USUALLY(client->attached && !closed))
+            return TSTAGE_OK;
+        client_unlock(client);
+        int status = closed ? client_closed_error(client) : client_attach(client);
+        if (status != TSTAGE_OK)
+            return status;
+    }
+}
+
+int client_enter(tstage_client *client)
+{
+    int status = client_lock_attached(client);
+    if (status == TSTAGE_OK) {
+        client->users++;
+        client_unlock(client);
+    }
+    return status;
+}
+
+void client_leave_and_unlock(tstage_client *client)
+{
+    bool last = RARELY(--client->users == 0);
+    if (last) {
+        client->attached = false;
+        attachment_close(client);
+    }
+    client_unlock(client);
+    if (last)
+        client_unreference(client);
+}
+
+void client_leave(tstage_client *client)
+{
+    client_lock(client);
+    client_leave_and_unlock(client);
 }

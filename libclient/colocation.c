@@ -1,6 +1,5 @@
-/* Applies the rule in device/device.h to an object: a breach is counted, and refused unless the
- * object only warns. */
-#include "client.h"
+#include "colocation.h"
+#include "gpu/gpu.h"
 
 static int breach(const struct shm_definition *definition, struct shm_object *shared,
                   const char *what)

@@ -1,5 +1,4 @@
-/* Copying elements into a region. */
-#include "client.h"
+#include "copy.h"
 
 #include <string.h>
 

@@ -1,5 +1,4 @@
-/* Error text, and the checks that every entry point makes of its arguments. */
-#include "client.h"
+#include "error.h"
 
 #include <stdarg.h>
 #include <stdio.h>

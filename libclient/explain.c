@@ -1,5 +1,4 @@
-/* Turns what stopped a call into a status, and a message with the object, numbers and remedy. */
-#include "client.h"
+#include "explain.h"
 
 #include <shm/mutex.h>
 
@@ -128,4 +127,11 @@ int explain_held_lock(const struct call *call, uint32_t holder)
                 "%s: timed out, for %s is in the middle of an update. It is stopped, or it died "
                 "while no broker was running; resume it, kill it, or start the broker",
                 subject(call).text, client_text(call, holder).text);
+}
+
+int found_damage(struct call *call)
+{
+    shm_store(&call->client->space.root->damaged, 1);
+    call->outcome = SHM_DAMAGED;
+    return explain_outcome(call);
 }

@@ -1,5 +1,7 @@
 /* A feed's producers. Its readers are iterators. */
-#include "client.h"
+#include "driver.h"
+#include "open.h"
+#include "put.h"
 
 #include <shm/tables.h>
 

@@ -1,5 +1,10 @@
-/* Gets, pops and peeks: from a tuple to tensor handles. */
-#include "client.h"
+#include "get.h"
+#include "buffer.h"
+#include "colocation.h"
+#include "driver.h"
+#include "gpu/gpu.h"
+#include "open.h"
+#include "table.h"
 
 int table_read(struct call *call, const int32_t *indices, const struct tstage_spec *accepts,
                read_attempt *attempt, tstage_tensor **out, size_t count)
@@ -27,8 +32,7 @@ int table_read(struct call *call, const int32_t *indices, const struct tstage_sp
             tensor_bind(tensor, read.tuple.parts[i], read.cells[i] ? TENSOR_HELD : TENSOR_OWNED);
             tensor->cell = read.cells[i];
             tensor->readonly = read.shared >> i & 1;
-            if (RARELY(call->object->device.kind == DEVICE_NEAR_GPU))
-                gpu_receive(tensor, call->object->device);
+            gpu_receive(tensor, &call->object->device);
             out[next] = tensor;
         } else {
             tstage_tensor_release(tensor);

@@ -1,5 +1,10 @@
 /* Iterators are private to their process. Only a reader of a feed has a part in shared memory. */
-#include "client.h"
+#include "attachment.h"
+#include "colocation.h"
+#include "driver.h"
+#include "get.h"
+#include "open.h"
+#include "pace.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,5 +1,4 @@
-/* Finding a broker, and one request and its reply. */
-#include "client.h"
+#include "link.h"
 
 #include <shm/packet.h>
 

@@ -1,5 +1,8 @@
 /* The calls on a map. */
-#include "client.h"
+#include "driver.h"
+#include "get.h"
+#include "open.h"
+#include "put.h"
 
 #include <shm/tables.h>
 

@@ -1,5 +1,8 @@
 /* Lock handles. A held lock is a use of its mutex's handle, so it outlives that handle's close. */
-#include "client.h"
+#include "attachment.h"
+#include "colocation.h"
+#include "driver.h"
+#include "open.h"
 
 #include <shm/mutex.h>
 

@@ -1,6 +1,4 @@
-/* Keeps a fast stream in batches. Each look at the other side of a queue costs both sides cache
- * misses, and a side that follows closely finds only a few tuples for each. */
-#include "client.h"
+#include "pace.h"
 
 #define LEAST_BATCH 4 /* fewer are requests and replies, or a slow stream, which never pause */
 #define GOOD_BATCH 64

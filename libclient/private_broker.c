@@ -1,5 +1,7 @@
 /* Starting and stopping a broker that belongs to this process. */
-#include "client.h"
+#include "error.h"
+
+#include <shm/message.h>
 
 #include <errno.h>
 #include <fcntl.h>

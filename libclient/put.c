@@ -1,5 +1,10 @@
-/* Puts into maps, queues and feeds: which tensors move and which are copied. */
-#include "client.h"
+#include "put.h"
+#include "buffer.h"
+#include "colocation.h"
+#include "driver.h"
+#include "gpu/gpu.h"
+#include "open.h"
+#include "table.h"
 
 #include <shm/alloc.h>
 #include <shm/holders.h>
@@ -56,10 +61,7 @@ static SLOW_PATH int add_copy(struct call *call, struct outgoing *outgoing, uint
         return status;
     outgoing->moved[index] = NULL;
     shm_tuple_add(&outgoing->tuple, index, part);
-    if (value->device.kind == DEVICE_GPU || call->object->device.kind == DEVICE_GPU)
-        return gpu_fill_block(call->client, part, value);
-    copy_elements(call->client, shm_block_payload(part), value->nbytes, value);
-    return TSTAGE_OK;
+    return block_fill(call->client, part, value);
 }
 
 static bool can_move(const struct call *call, const tstage_tensor *value)
@@ -104,7 +106,7 @@ static SLOW_PATH int take_over(struct call *call, struct shm_block **block)
 static int add_component(struct call *call, struct outgoing *outgoing, uint64_t index,
                          tstage_tensor *value)
 {
-    int status = tensor_meets_gpu(value) ? gpu_await(value, &call->timeout_ns) : TSTAGE_OK;
+    int status = gpu_await(value, &call->timeout_ns);
     if (status != TSTAGE_OK)
         return status;
     if (RARELY(is_moving_already(outgoing, value)))

@@ -1,7 +1,8 @@
 /* The calls on a queue. */
-#include "client.h"
-
-#include <shm/tables.h>
+#include "get.h"
+#include "open.h"
+#include "pace.h"
+#include "put.h"
 
 #include <inttypes.h>
 

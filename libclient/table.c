@@ -1,5 +1,6 @@
-/* What maps, queues and feeds do without moving a tensor. */
-#include "client.h"
+#include "table.h"
+#include "driver.h"
+#include "open.h"
 
 #include <inttypes.h>
 

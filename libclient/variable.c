@@ -1,5 +1,8 @@
 /* A variable's tensor is a use of the object that owns its memory, so it outlives the name. */
-#include "client.h"
+#include "buffer.h"
+#include "driver.h"
+#include "gpu/gpu.h"
+#include "open.h"
 
 static int value_of(tstage_object *variable, tstage_tensor **out)
 {
@@ -21,8 +24,7 @@ static int value_of(tstage_object *variable, tstage_tensor **out)
     }
     tensor_bind(*out, block, TENSOR_VARIABLE);
     (*out)->variable = variable;
-    if (variable->device.kind == DEVICE_NEAR_GPU)
-        gpu_receive(*out, variable->device);
+    gpu_receive(*out, &variable->device);
     return TSTAGE_OK;
 }
 

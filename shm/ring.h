@@ -1,7 +1,6 @@
 /* A block whose payload is an rte_ring of references, in single-producer, single-consumer mode.
  * The callers' locks make each side single. */
-#ifndef SHM_RING_H
-#define SHM_RING_H
+#pragma once
 
 #include <shm/object.h>
 
@@ -72,5 +71,3 @@ static inline shm_ref shm_ring_peek(const struct shm_ring *ring, uint32_t positi
 {
     return *shm_ring_slot(ring, shm_ring_tail(&ring->rte->cons) + position);
 }
-
-#endif

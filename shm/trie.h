@@ -3,8 +3,7 @@
  * million keys are five or six levels deep, and no key is deeper than sixteen.
  *
  * Invariant: a node has two children or more, and all keys below it share its prefix. */
-#ifndef SHM_TRIE_H
-#define SHM_TRIE_H
+#pragma once
 
 #include <shm/object.h>
 
@@ -47,5 +46,3 @@ enum shm_status shm_trie_insert(struct shm_op *op, const struct shm_handle *map,
                                 const struct shm_trie_path *path, shm_ref tuple);
 void shm_trie_replace(struct shm_op *op, const struct shm_trie_path *path, shm_ref tuple);
 void shm_trie_remove(struct shm_op *op, const struct shm_trie_path *path);
-
-#endif

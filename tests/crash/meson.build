@@ -13,6 +13,7 @@ crash_shm_dep = declare_dependency(
 executable(
   'actor',
   client_sources + files('actor.c'),
+  include_directories: client_includes,
   dependencies: [crash_shm_dep, device_dep, threads_dep],
 )
 executable(

@@ -1,6 +1,5 @@
 /* Devices as users name them, and the one rule that decides what may be used from where. */
-#ifndef DEVICE_DEVICE_H
-#define DEVICE_DEVICE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -81,5 +80,3 @@ bool device_accepts_client(struct device object, struct device client,
 bool device_accepts_thread(struct device object, struct device_problem *problem);
 /* Wherever the thread's affinity lets it go, so that a refusal does not depend on luck. */
 bool device_accepts_affinity(struct device object, struct device_problem *problem);
-
-#endif

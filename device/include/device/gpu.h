@@ -1,7 +1,6 @@
 /* GPUs, through a CUDA driver that is loaded when it is first needed. `gpu` is an ordinal of this
  * process, from gpu_find(); only a UUID means the same in another. */
-#ifndef DEVICE_GPU_H
-#define DEVICE_GPU_H
+#pragma once
 
 #include <device/device.h>
 
@@ -92,5 +91,3 @@ enum gpu_fence_state gpu_fence_poll(struct gpu_fence *fence, uint64_t *drained,
                                     struct device_problem *problem);
 /* For a fence that is still pending. */
 void gpu_fence_drop(struct gpu_fence *fence);
-
-#endif

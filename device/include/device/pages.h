@@ -1,6 +1,5 @@
 /* Putting pages on a NUMA node, and asking the kernel where they are. */
-#ifndef DEVICE_PAGES_H
-#define DEVICE_PAGES_H
+#pragma once
 
 #include <device/device.h>
 
@@ -32,5 +31,3 @@ int device_observe_node(void *start, uint64_t bytes, uint64_t page_size, int so_
 /* The same for a whole mapping, from /proc, where the kernel walks every earlier mapping too.
  * DEVICE_NO_NODE: several nodes, or the kernel will not say. */
 int device_node_of_mapping(const void *mapping);
-
-#endif

@@ -1,6 +1,5 @@
 /* Allocation: recycle an idle block of our lane, or else cut a new one from a region's heap. */
-#ifndef SHM_ALLOC_H
-#define SHM_ALLOC_H
+#pragma once
 
 #include <shm/op.h>
 
@@ -37,5 +36,3 @@ enum shm_sweep_reach {
 /* Returns idle blocks from the lanes to the heaps, where they can serve any size. What a held lock
  * hides is skipped, and op->busy names the lock. */
 enum shm_status shm_sweep(struct shm_op *op, enum shm_sweep_reach reach, struct shm_sweep *result);
-
-#endif

@@ -1,6 +1,5 @@
 /* The invariant checker: the contracts in these headers, as code. */
-#ifndef SHM_CHECK_H
-#define SHM_CHECK_H
+#pragma once
 
 #include <shm/object.h>
 
@@ -11,5 +10,3 @@ void shm_thaw(struct shm_op *op, uint32_t held);
 
 /* Checks a frozen container. SHM_DAMAGED describes the first broken invariant in `finding`. */
 enum shm_status shm_check(struct shm_op *op, struct shm_text *finding);
-
-#endif

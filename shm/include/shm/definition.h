@@ -1,6 +1,5 @@
 /* What objects and tensors are declared to be, and the text forms that users read and type. */
-#ifndef SHM_DEFINITION_H
-#define SHM_DEFINITION_H
+#pragma once
 
 #include <shm/layout.h>
 
@@ -61,5 +60,3 @@ struct shm_text shm_bytes_text(uint64_t bytes);
 struct shm_text shm_quote(const char *bytes);
 
 bool shm_size_parse(const char *text, uint64_t *bytes);
-
-#endif

@@ -1,6 +1,5 @@
 /* A region's heap: blocks laid end to end, with the free ones merged and listed by size class. */
-#ifndef SHM_HEAP_H
-#define SHM_HEAP_H
+#pragma once
 
 #include <shm/op.h>
 
@@ -39,5 +38,3 @@ bool shm_heap_may_fit(const struct shm_region_entry *entry, uint64_t units);
 typedef void shm_block_visitor(struct shm_op *op, struct shm_block *block, void *context);
 enum shm_status shm_heap_walk(struct shm_op *op, uint32_t number, shm_block_visitor *visit,
                               void *context);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the compiler and the CPU are told about a hand-off. None of it changes a result. */
-#ifndef SHM_HINTS_H
-#define SHM_HINTS_H
+#pragma once
 
 /* A hand-off call inlines all that it needs when it meets no obstacle, which is whatever is not
  * marked SLOW_PATH. Inlining across files misses large functions of headers, unless HOT_INLINE. */
@@ -36,5 +35,3 @@ static inline void shm_will_write(const volatile void *address)
     __builtin_prefetch((const void *)address, 1);
 #endif
 }
-
-#endif

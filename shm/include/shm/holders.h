@@ -1,8 +1,7 @@
 /* Who refers to a block besides its owner: one cell for each peek, feed read or surviving view.
  * Cells past the block's own come from a chain of extensions, which stays with the block until it
  * returns to the heap. */
-#ifndef SHM_HOLDERS_H
-#define SHM_HOLDERS_H
+#pragma once
 
 #include <shm/op.h>
 
@@ -65,5 +64,3 @@ static inline void shm_cell_release(shm_cell *cell)
     /* [idle] release: as in shm_block_release(). */
     atomic_store_explicit(cell, 0, memory_order_release);
 }
-
-#endif

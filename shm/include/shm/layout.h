@@ -3,8 +3,7 @@
  *
  * A region is a header and then a heap of blocks. A container's first region has the root between
  * the two. Every client may write all of it, so the broker checks each value that it reads. */
-#ifndef SHM_LAYOUT_H
-#define SHM_LAYOUT_H
+#pragma once
 
 #include <shm/sync.h>
 
@@ -226,5 +225,3 @@ struct shm_root {
     struct shm_lane lanes[SHM_LANES];
 };
 _Static_assert(sizeof(struct shm_root) == 1382592, "layout changed");
-
-#endif

@@ -1,6 +1,5 @@
 /* What clients and the broker say to each other, one message to a SOCK_SEQPACKET packet. */
-#ifndef SHM_MESSAGE_H
-#define SHM_MESSAGE_H
+#pragma once
 
 #include <shm/definition.h>
 
@@ -81,5 +80,3 @@ enum {
 /* Where a broker listens unless told otherwise. */
 #define SHM_SYSTEM_SOCKET "/run/tstage/tstage.sock"
 struct shm_text shm_user_socket(void);
-
-#endif

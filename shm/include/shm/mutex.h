@@ -1,8 +1,7 @@
 /* The users' mutex. Its whole state is one word, so it needs no journal: a death leaves the mutex
  * held by the dead, or not, and the broker frees it with SHM_MUTEX_DIED set.
  * Moves: free -> held -> free; held -> in transfer -> held, by adoption or after expiry. */
-#ifndef SHM_MUTEX_H
-#define SHM_MUTEX_H
+#pragma once
 
 #include <shm/object.h>
 
@@ -52,5 +51,3 @@ void shm_mutex_withdraw(const struct shm_handle *mutex, struct shm_claim *claim)
 /* Gives up our hold without unlocking, and returns the turn that adopts it until `expiry`. */
 uint32_t shm_mutex_transfer(const struct shm_handle *mutex, uint32_t client, int64_t expiry);
 bool shm_mutex_adopt(const struct shm_handle *mutex, uint32_t client, uint32_t turn);
-
-#endif

@@ -1,6 +1,5 @@
 /* What every named object shares: one way to lock, to account and to wait. */
-#ifndef SHM_OBJECT_H
-#define SHM_OBJECT_H
+#pragma once
 
 #include <shm/definition.h>
 #include <shm/txn.h>
@@ -208,5 +207,3 @@ enum shm_status shm_object_finish(struct shm_op *op, const struct shm_handle *ob
 
 /* Makes everyone who waits on the object look again. */
 void shm_object_wake_all(const struct shm_handle *object);
-
-#endif

@@ -3,8 +3,7 @@
  * Nothing in shm/ sleeps or talks to the broker in the course of an update. An attempt that cannot
  * finish undoes itself, lets go of its locks and says what it lacks; the caller supplies that and
  * tries again. The broker runs the same code, and never waits. */
-#ifndef SHM_OP_H
-#define SHM_OP_H
+#pragma once
 
 #include <shm/space.h>
 
@@ -192,5 +191,3 @@ static inline void shm_will_take(const struct shm_space *space, shm_ref ref)
         shm_will_read(block + 1);
     }
 }
-
-#endif

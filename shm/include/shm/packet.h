@@ -1,6 +1,5 @@
 /* How a message and its descriptors are laid out for sendmsg() and recvmsg(). */
-#ifndef SHM_PACKET_H
-#define SHM_PACKET_H
+#pragma once
 
 #include <shm/message.h>
 
@@ -43,5 +42,3 @@ static inline void shm_packet_take_fds(const struct shm_packet *packet, int fds[
         memcpy(fds, CMSG_DATA(rights),
                shm_min(rights->cmsg_len - CMSG_LEN(0), SHM_MESSAGE_FDS * sizeof(int)));
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* What the broker does after a death, in this order. It takes over the dead client's locks rather
  * than waiting for any. Each step is safe to repeat, so a broker that dies here loses nothing, and
  * each is safe on memory that a faulty client has overwritten. */
-#ifndef SHM_RECOVERY_H
-#define SHM_RECOVERY_H
+#pragma once
 
 #include <shm/object.h>
 
@@ -25,5 +24,3 @@ struct shm_collector {
 /* 3. For each region: lets go of every block and cell that a dead client or a gone object holds. */
 enum shm_status shm_collect(struct shm_op *op, uint32_t number,
                             const struct shm_collector *collector);
-
-#endif

@@ -1,6 +1,5 @@
 /* One process's view of a container, and the only way from a reference to an address. */
-#ifndef SHM_SPACE_H
-#define SHM_SPACE_H
+#pragma once
 
 #include <shm/layout.h>
 
@@ -80,5 +79,3 @@ static inline bool shm_client_is_known(const struct shm_root *root, uint64_t cli
     return client == SHM_BROKER ||
            (client != 0 && shm_load_acquire(&root->slots[shm_client_slot(client)].id) == client);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The one lock and the one way to wait. Both are futex words that work across namespaces. */
-#ifndef SHM_SYNC_H
-#define SHM_SYNC_H
+#pragma once
 
 #include <shm/word.h>
 
@@ -99,5 +98,3 @@ void shm_event_force(struct shm_event *event);
 
 /* Sleeps until the count is no longer `seen`, or `until`. False if a signal ended the sleep. */
 bool shm_event_sleep(struct shm_event *event, uint32_t seen, int64_t until);
-
-#endif

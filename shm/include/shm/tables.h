@@ -1,7 +1,6 @@
 /* Maps, queues and feeds. Each function is one attempt (op.h) that takes the locks it needs.
  * A put that returns SHM_OK has given the tuple's tensors away. */
-#ifndef SHM_TABLES_H
-#define SHM_TABLES_H
+#pragma once
 
 #include <shm/kind.h>
 
@@ -37,5 +36,3 @@ enum shm_status shm_feed_put(struct shm_op *op, const struct shm_handle *feed,
                              const struct shm_tuple *tuple);
 enum shm_status shm_feed_await_readers(struct shm_op *op, const struct shm_handle *feed,
                                        uint32_t count);
-
-#endif

@@ -1,7 +1,6 @@
 /* Tensors and tuples. A staged tuple is its tensors, linked in order of component, so staging one
  * allocates nothing and a single reference names it. */
-#ifndef SHM_TUPLE_H
-#define SHM_TUPLE_H
+#pragma once
 
 #include <shm/object.h>
 
@@ -82,5 +81,3 @@ enum shm_status shm_read_prepare(struct shm_op *op, const struct shm_handle *obj
 uint64_t shm_read_take(struct shm_op *op, struct shm_read *read);
 /* Holds the wanted components by cells. It precedes any step, and nothing after it may fail. */
 enum shm_status shm_read_share(struct shm_op *op, struct shm_read *read);
-
-#endif

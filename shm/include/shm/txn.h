@@ -9,8 +9,7 @@
  * committed, and recovery makes its deferred stores instead of undoing the others.
  *
  * Death takes no executed store back, so the order of the stores is all that matters. */
-#ifndef SHM_TXN_H
-#define SHM_TXN_H
+#pragma once
 
 #include <shm/op.h>
 
@@ -111,5 +110,3 @@ static inline void shm_txn_dispose(struct shm_op *op, struct shm_block *block)
 
 /* Commits for SHM_OK and undoes for any other status, which it returns. Locks stay held. */
 enum shm_status shm_txn_end(struct shm_op *op, enum shm_status status);
-
-#endif

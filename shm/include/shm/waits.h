@@ -1,7 +1,6 @@
 /* The container's list of sleeping calls. It tells a put which keys are awaited, gives a mutex its
  * order of arrival, and shows operators who waits for what. */
-#ifndef SHM_WAITS_H
-#define SHM_WAITS_H
+#pragma once
 
 #include <shm/space.h>
 
@@ -24,5 +23,3 @@ void shm_wait_end(struct shm_wait *wait);
 bool shm_waits_next(struct shm_root *root, uint32_t *cursor, struct shm_waiter *waiter);
 bool shm_key_is_awaited(struct shm_root *root, uint64_t object, int64_t key);
 void shm_waits_forget(struct shm_root *root, uint32_t client);
-
-#endif

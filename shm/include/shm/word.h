@@ -1,6 +1,5 @@
 /* The scalar types of shared memory: references, words and client ids. */
-#ifndef SHM_WORD_H
-#define SHM_WORD_H
+#pragma once
 
 #include <shm/hints.h>
 
@@ -135,6 +134,4 @@ void shm_crash_point(const char *name);
 #define SHM_CRASH_POINT(name) shm_crash_point(name)
 #else
 #define SHM_CRASH_POINT(name) ((void)0)
-#endif
-
 #endif

@@ -1,6 +1,7 @@
-/* The regions that this process has given to the CUDA driver: a GPU's, whose allocation it has
- * mapped, and the host's that it has pinned. Each is done once, for a whole region. */
-#include "gpu.h"
+#include "gpu/regions.h"
+#include "request.h"
+
+#include <shm/op.h>
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -37,7 +38,7 @@ static void after_fork_in_child(void)
         free(table);
     }
     pthread_mutex_init(&tables_guard, NULL);
-    gpu_release_after_fork();
+    watcher_after_fork();
 }
 
 static void watch_forks(void)
@@ -98,6 +99,8 @@ static void drop_region(struct gpu_regions *table, uint32_t index)
 
 void gpu_forget_region(tstage_client *client, uint32_t index)
 {
+    if (!client->gpu)
+        return;
     pthread_mutex_lock(&tables_guard);
     drop_region(client->gpu, index);
     pthread_mutex_unlock(&tables_guard);
@@ -105,6 +108,8 @@ void gpu_forget_region(tstage_client *client, uint32_t index)
 
 void gpu_detach(tstage_client *client)
 {
+    if (!client->gpu)
+        return;
     link_will_block(&client->link);
     pthread_mutex_lock(&tables_guard);
     struct gpu_regions *table = atomic_exchange(&client->gpu, NULL);
@@ -115,7 +120,7 @@ void gpu_detach(tstage_client *client)
     free(table);
 }
 
-struct gpu_survey gpu_drop_retired(void)
+struct gpu_survey regions_drop_retired(void)
 {
     struct gpu_survey survey = {0};
     struct gpu_regions *table;
@@ -134,7 +139,7 @@ struct gpu_survey gpu_drop_retired(void)
     return survey;
 }
 
-SLOW_PATH int gpu_place(tstage_client *client, struct device device, uint32_t *place)
+SLOW_PATH int gpu_place_slowly(tstage_client *client, struct device device, uint32_t *place)
 {
     uint64_t words[2];
     memcpy(words, &device.gpu->uuid, sizeof(words));
@@ -177,7 +182,7 @@ static int map_allocation(tstage_client *client, uint32_t number, uint32_t place
         return status;
     struct shm_mapping *mapping = &client->space.mappings[number % SHM_REGIONS];
     uint64_t base = 0;
-    status = gpu_watch();
+    status = watcher_wake(regions_drop_retired);
     if (status == TSTAGE_OK && !(base = gpu_map(gpu, fd, mapping->bytes * SHM_GPU_SCALE, &problem)))
         status = fail(TSTAGE_RESOURCE_EXHAUSTED, "cannot map %s of %s: %s",
                       shm_bytes_text(mapping->bytes * SHM_GPU_SCALE).text, device_name(device),
@@ -228,13 +233,7 @@ static uint32_t region_of(const struct shm_block *block)
     return shm_ref_region(shm_block_ref(block));
 }
 
-SLOW_PATH int gpu_import_block(tstage_client *client, const struct shm_block *block)
-{
-    return shm_place_is_gpu(shm_load(&block->place)) ? gpu_import(client, region_of(block))
-                                                     : TSTAGE_OK;
-}
-
-SLOW_PATH void gpu_bind(tstage_tensor *tensor)
+SLOW_PATH void gpu_bind_slowly(tstage_tensor *tensor)
 {
     uint32_t number = region_of(tensor->block);
     const struct gpu_region *region = find_region(tensor->client, number);
@@ -258,7 +257,7 @@ int gpu_of_region(const tstage_tensor *tensor)
 static int pin(tstage_client *client, uint32_t number, int gpu, struct device_problem *problem)
 {
     const struct shm_mapping *mapping = &client->space.mappings[number % SHM_REGIONS];
-    int status = gpu_watch();
+    int status = watcher_wake(regions_drop_retired);
     if (status != TSTAGE_OK)
         return status;
     bool pinned = gpu_pin(gpu, mapping->base, mapping->bytes, problem);

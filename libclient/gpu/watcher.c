@@ -1,7 +1,4 @@
-/* Torch frees a tensor of ours while copies and kernels that use it are still queued. So a release
- * leaves a fence behind that work, and one thread lets the buffer go once it has passed. The thread
- * exists only in a process that has pinned or imported a region. */
-#include "gpu.h"
+#include "gpu/watcher.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -14,6 +11,7 @@
 
 struct deferred {
     tstage_tensor *tensor;
+    void (*give_up)(tstage_tensor *);
     struct gpu_fence fence;
     struct deferred *next;
 };
@@ -24,6 +22,7 @@ struct watcher {
     bool started, woken;
     struct deferred *arrivals;
     uint64_t deferred, finished;
+    struct gpu_survey (*survey)(void);
     pthread_mutex_t in_driver; /* held during a round */
 };
 
@@ -34,7 +33,7 @@ struct watcher {
     }
 static struct watcher watcher = NEW_WATCHER;
 
-void gpu_release_after_fork(void)
+void watcher_after_fork(void)
 {
     watcher = (struct watcher)NEW_WATCHER;
 }
@@ -62,7 +61,7 @@ static uint64_t finish_passed(struct deferred **list)
             continue;
         }
         *list = entry->next;
-        tensor_give_up(entry->tensor);
+        entry->give_up(entry->tensor);
         free(entry);
         finished++;
     }
@@ -93,14 +92,13 @@ static void *watch(void *unused)
         pthread_mutex_lock(&watcher.in_driver);
         finished = finish_passed(&waiting);
         if (shm_now() >= survey_at)
-            survey_at = gpu_drop_retired().kept ? shm_now() + SURVEY_INTERVAL : SHM_NEVER;
+            survey_at = watcher.survey().kept ? shm_now() + SURVEY_INTERVAL : SHM_NEVER;
         pthread_mutex_unlock(&watcher.in_driver);
     }
     return NULL;
 }
 
-/* Waits a while for the releases made so far. True if any finished meanwhile. */
-static bool drain(void)
+bool watcher_drain(void)
 {
     int64_t deadline = shm_now() + DRAIN_PATIENCE;
     pthread_mutex_lock(&watcher.guard);
@@ -116,7 +114,7 @@ static bool drain(void)
  * tensors were on their way out then says goodbye, and the thread stays out of the driver. */
 static void at_exit(void)
 {
-    drain();
+    watcher_drain();
     struct timespec until = moment(shm_now() + DRAIN_PATIENCE);
     pthread_mutex_clocklock(&watcher.in_driver, CLOCK_MONOTONIC, &until);
 }
@@ -146,48 +144,28 @@ static void wake_and_unlock(void)
     pthread_cond_signal(&watcher.work);
 }
 
-int gpu_watch(void)
+int watcher_wake(struct gpu_survey (*survey)(void))
 {
     pthread_mutex_lock(&watcher.guard);
+    if (!watcher.started)
+        watcher.survey = survey;
     int status = watcher.started ? TSTAGE_OK : start_thread();
     wake_and_unlock();
     return status;
 }
 
-bool gpu_reclaim(tstage_client *client)
+bool watcher_defer(tstage_tensor *tensor, struct gpu_fence fence, void (*give_up)(tstage_tensor *))
 {
-    link_will_block(&client->link);
-    bool progressed = drain();
-    return gpu_drop_retired().dropped > 0 || progressed;
-}
-
-bool gpu_fence_for(const tstage_tensor *tensor, struct gpu_fence *fence)
-{
-    bool on_gpu = tensor->device.kind == DEVICE_GPU;
-    int gpu = on_gpu ? tensor->gpu : gpu_of_region(tensor);
-    if (gpu != GPU_NONE)
-        gpu_fence_set(fence, gpu, tensor->stream, !on_gpu);
-    return gpu != GPU_NONE;
-}
-
-/* Whatever lies in a pinned region can be the source of an asynchronous copy, asked for or not. */
-SLOW_PATH bool gpu_defer_release(tstage_tensor *tensor)
-{
-    struct gpu_fence fence;
-    struct device_problem ignored;
-    if (tensor->origin == TENSOR_WRAPPED || (tstage_tensor_spent(tensor) && !tensor->cell) ||
-        !gpu_fence_for(tensor, &fence) ||
-        gpu_fence_poll(&fence, NULL, &ignored) != GPU_FENCE_PENDING)
-        return false;
     struct deferred *entry = malloc(sizeof(*entry));
     if (!entry) {
+        struct device_problem ignored;
         link_will_block(&tensor->client->link);
         for (uint64_t drained = 0; gpu_fence_poll(&fence, &drained, &ignored) == GPU_FENCE_PENDING;)
             sched_yield();
         return false;
     }
     pthread_mutex_lock(&watcher.guard);
-    *entry = (struct deferred){tensor, fence, watcher.arrivals};
+    *entry = (struct deferred){tensor, give_up, fence, watcher.arrivals};
     watcher.arrivals = entry;
     watcher.deferred++;
     wake_and_unlock();

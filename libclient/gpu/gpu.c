@@ -1,5 +1,5 @@
-/* Tensors that a GPU reads or writes: waiting for its work, and copies to and from its memory. */
-#include "gpu.h"
+#include "gpu/gpu.h"
+#include "copy.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -72,7 +72,7 @@ static void pin_if_near(const tstage_tensor *tensor)
         gpu_pin_region(tensor, gpu);
 }
 
-SLOW_PATH void gpu_receive(tstage_tensor *tensor, struct device near)
+SLOW_PATH void gpu_receive_slowly(tstage_tensor *tensor, struct device near)
 {
     if (!device_accepts_memory(near, tensor->device))
         return;
@@ -80,22 +80,45 @@ SLOW_PATH void gpu_receive(tstage_tensor *tensor, struct device near)
     pin_if_near(tensor);
 }
 
-int tstage_tensor_wrap_gpu(tstage_client *client, const struct tstage_spec *spec, const void *data,
-                           const int64_t *strides, int gpu, tstage_tensor **out)
+int gpu_describe_wrapped(tstage_tensor *tensor, int gpu)
 {
     struct gpu_uuid uuid;
-    struct device device;
     struct device_problem problem;
     int status = check_gpu(gpu, &uuid);
-    if (status == TSTAGE_OK && !gpu_device(&uuid, &device, &problem))
+    if (status == TSTAGE_OK && !gpu_device(&uuid, &tensor->device, &problem))
         status = fail(TSTAGE_RESOURCE_EXHAUSTED, "%s", problem.text);
-    if (status == TSTAGE_OK)
-        status = tstage_tensor_wrap(client, spec, data, strides, out);
-    if (status == TSTAGE_OK) {
-        (*out)->device = device;
-        (*out)->gpu = gpu;
-    }
+    tensor->gpu = gpu;
     return status;
+}
+
+bool gpu_reclaim(tstage_client *client)
+{
+    if (!client->gpu)
+        return false;
+    link_will_block(&client->link);
+    bool progressed = watcher_drain();
+    return regions_drop_retired().dropped > 0 || progressed;
+}
+
+static bool gpu_fence_for(const tstage_tensor *tensor, struct gpu_fence *fence)
+{
+    bool on_gpu = tensor->device.kind == DEVICE_GPU;
+    int gpu = on_gpu ? tensor->gpu : gpu_of_region(tensor);
+    if (gpu != GPU_NONE)
+        gpu_fence_set(fence, gpu, tensor->stream, !on_gpu);
+    return gpu != GPU_NONE;
+}
+
+/* Whatever lies in a pinned region can be the source of an asynchronous copy, asked for or not. */
+SLOW_PATH bool gpu_defer_slowly(tstage_tensor *tensor, void (*give_up)(tstage_tensor *))
+{
+    struct gpu_fence fence;
+    struct device_problem ignored;
+    if (tensor->origin == TENSOR_WRAPPED || (tstage_tensor_spent(tensor) && !tensor->cell) ||
+        !gpu_fence_for(tensor, &fence) ||
+        gpu_fence_poll(&fence, NULL, &ignored) != GPU_FENCE_PENDING)
+        return false;
+    return watcher_defer(tensor, fence, give_up);
 }
 
 static int await_fence(const struct link *link, struct gpu_fence *fence, int64_t started,
@@ -124,7 +147,7 @@ static int await_fence(const struct link *link, struct gpu_fence *fence, int64_t
     }
 }
 
-SLOW_PATH int gpu_await(const tstage_tensor *tensor, int64_t *timeout_ns)
+SLOW_PATH int gpu_await_slowly(const tstage_tensor *tensor, int64_t *timeout_ns)
 {
     struct device_problem problem;
     struct gpu_fence fence;
@@ -232,24 +255,28 @@ static int store(const tstage_tensor *target, uint64_t offset, const tstage_tens
     return TSTAGE_OK;
 }
 
-SLOW_PATH int gpu_write(const tstage_tensor *target, uint64_t offset, const tstage_tensor *source,
-                        bool fresh)
+SLOW_PATH int tensor_fill(const tstage_tensor *target, uint64_t offset, const tstage_tensor *source,
+                          bool fresh)
 {
     int64_t forever = TSTAGE_FOREVER;
-    int status = fresh ? TSTAGE_OK : gpu_await(target, &forever);
+    int status = fresh ? TSTAGE_OK : gpu_await_slowly(target, &forever);
     if (status == TSTAGE_OK)
-        status = gpu_await(source, &forever);
+        status = gpu_await_slowly(source, &forever);
     return status == TSTAGE_OK ? store(target, offset, source) : status;
 }
 
-SLOW_PATH int gpu_fill_block(tstage_client *client, struct shm_block *block,
-                             const tstage_tensor *source)
+SLOW_PATH int block_fill(tstage_client *client, struct shm_block *block,
+                         const tstage_tensor *source)
 {
     struct device_problem problem;
     tstage_tensor target = {.client = client, .generation = process_generation};
     tensor_bind(&target, block, TENSOR_OWNED);
     if (source)
         return store(&target, 0, source);
+    if (!is_on_gpu(&target)) {
+        memset(target.data, 0, target.nbytes);
+        return TSTAGE_OK;
+    }
     link_will_block(&client->link);
     return gpu_zero(target.gpu, target.data, target.nbytes, &problem)
                ? TSTAGE_OK

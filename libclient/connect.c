@@ -1,0 +1,85 @@
+/* Connecting a client, and ending it with all that it has open. */
+#include "attachment.h"
+#include "object.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define DEFAULT_SPIN (50 * SHM_US)
+
+static int configure(tstage_client *client, const struct tstage_connect_opts *opts)
+{
+    const char *container = opts->container ? opts->container : secure_getenv("TSTAGE_CONTAINER");
+    if (opts->container || (container && container[0])) {
+        if (check_name("a container", container, SHM_MAX_CONTAINER_NAME) != TSTAGE_OK)
+            return TSTAGE_INVALID_ARGUMENT;
+        memcpy(client->container, container, strlen(container));
+    }
+    client->spin_ns = opts->spin_ns < 0 ? 0 : opts->spin_ns ? opts->spin_ns : DEFAULT_SPIN;
+    client->device = device_of_node(DEVICE_NO_NODE);
+    int status = read_device(opts->device, &client->device);
+    return status == TSTAGE_OK ? link_init(&client->link, opts) : status;
+}
+
+int tstage_connect(const struct tstage_connect_opts *opts, tstage_client **out)
+{
+    struct tstage_connect_opts options;
+    if (read_options(&options, sizeof(options), opts) != TSTAGE_OK)
+        return TSTAGE_INVALID_ARGUMENT;
+    tstage_client *client = client_new();
+    if (!client)
+        return fail(TSTAGE_RESOURCE_EXHAUSTED, "this process is out of memory");
+
+    int status = configure(client, &options);
+    if (status == TSTAGE_OK)
+        status = client_attach(client);
+    if (status == TSTAGE_OK)
+        *out = client;
+    else
+        client_unreference(client);
+    return status;
+}
+
+void tstage_shutdown(tstage_client *client)
+{
+    if (!client)
+        return;
+    client_lock(client);
+    if (atomic_exchange(&client->closed, true) || !client->attached) {
+        client_unlock(client);
+        return;
+    }
+    shm_store_release(&client->space.root->slots[shm_client_slot(client->space.client)].shut_down,
+                      client->space.client);
+    tstage_object *object, *to_close = NULL;
+    LIST_FOREACH (object, &client->objects, siblings) {
+        object_withdraw_if_closed(object);
+        if (atomic_load(&object->uses) != 1) {
+            shm_event_notify(&object->handle.shared->readable.event);
+            shm_event_notify(&object->handle.shared->writable.event);
+        }
+        if (!(atomic_fetch_or(&object->uses, OBJECT_CLOSING) & OBJECT_CLOSING)) {
+            object->next_to_close = to_close;
+            to_close = object;
+        }
+    }
+    client_unlock(client);
+
+    while ((object = to_close)) {
+        to_close = object->next_to_close;
+        object_leave(object);
+    }
+    client_lock(client);
+    if (client->users > 1)
+        link_tell(&client->link, SHM_TELL_SHUTDOWN, 0);
+    client_leave_and_unlock(client);
+}
+
+void tstage_close(tstage_client *client)
+{
+    if (!client)
+        return;
+    tstage_shutdown(client);
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the handle's own reference has kept it
+    client_unreference(client);
+}

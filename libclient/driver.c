@@ -1,0 +1,50 @@
+#include "driver.h"
+#include "explain.h"
+#include "gpu/gpu.h"
+#include "memory.h"
+#include "wait.h"
+
+static void begin_stalling(struct call *call, int64_t now)
+{
+    call->started = now;
+    call->deadline = shm_deadline(now, call->timeout_ns);
+    call->busy_since = 0;
+    call->hook_ran = now;
+    call->suspect_region = 0;
+    call->memory_stage = MEMORY_SWEEP;
+    call->memory_tries = 0;
+}
+
+static int resolve(struct call *call, int64_t now)
+{
+    if (call->outcome > SHM_NO_MEMORY)
+        return call->outcome == SHM_DAMAGED ? found_damage(call) : explain_outcome(call);
+    /* These are set without the object's lock. They are read after the event was observed, so that
+     * whichever this misses ends the sleep. */
+    if (call->outcome == SHM_WAIT &&
+        (shm_is_destroyed(&call->object->handle) || shm_load(&call->op.space->root->damaged)))
+        return TSTAGE_OK;
+    if (atomic_load(&call->client->closed))
+        return client_closed_error(call->client);
+    if (call->outcome == SHM_BUSY)
+        return await_lock(call, now);
+    if (call->outcome == SHM_WAIT)
+        return await_event(call, now);
+    if (call->outcome == SHM_UNIMPORTED)
+        return gpu_import(call->client, call->op.missing);
+    return call->outcome == SHM_UNMAPPED ? map_missing(call) : find_memory(call, now);
+}
+
+SLOW_PATH bool call_resolve(struct call *call)
+{
+    if (call->outcome != SHM_OK) {
+        int64_t now = shm_now();
+        if (!call->started)
+            begin_stalling(call, now);
+        call->status = resolve(call, now);
+        if (call->status == TSTAGE_OK)
+            return true;
+    }
+    end_wait(call);
+    return false;
+}

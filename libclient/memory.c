@@ -1,0 +1,134 @@
+#include "memory.h"
+#include "attachment.h"
+#include "explain.h"
+#include "gpu/gpu.h"
+#include "wait.h"
+
+#include <shm/alloc.h>
+
+#define HIDDEN_MEMORY_GRACE (100 * SHM_MS)
+#define HIDDEN_MEMORY_TRIES 16
+#define REFUSAL_MEMORY SHM_SECOND
+#define LONG_SWEEP 1024
+#define FREQUENT_SWEEPS (200 * SHM_US)
+#define FIRST_MEMORY_SLICE (10 * SHM_MS)
+
+/* A reference that stays bad once its region is known to be mapped, or gone, is damage. */
+int map_missing(struct call *call)
+{
+    uint32_t number = call->op.missing;
+    if (!shm_space_find(call->op.space, number)) {
+        int status = client_map_regions(call->client, number);
+        if (status != TSTAGE_OK || shm_space_find(call->op.space, number))
+            return status;
+    }
+    if (call->suspect_region == number)
+        return found_damage(call);
+    call->suspect_region = number;
+    return TSTAGE_OK;
+}
+
+/* Whether a lock that hid some memory has come free. A stopped holder is worked around instead. */
+static bool outwait_hider(struct call *call)
+{
+    struct shm_lock *lock = call->op.busy;
+    if (!lock || call->memory_tries >= HIDDEN_MEMORY_TRIES)
+        return false;
+    link_will_block(&call->client->link);
+    int64_t until = shm_now() + HIDDEN_MEMORY_GRACE;
+    uint32_t holder = shm_lock_holder(lock);
+    while (holder && shm_lock_holder(lock) == holder && shm_now() < until)
+        shm_lock_sleep(lock, until);
+    bool moved_on = !holder || shm_lock_holder(lock) != holder;
+    call->memory_tries = moved_on ? call->memory_tries + 1 : HIDDEN_MEMORY_TRIES;
+    return moved_on;
+}
+
+static int sweep(struct call *call, struct shm_sweep *result)
+{
+    struct shm_op *op = &call->op;
+    link_will_block(&call->client->link);
+    call->regions_seen = shm_load_acquire(&op->space->root->regions_added);
+    /* Two lanes that take one buffer from each other in turn never grow. That saves memory while
+     * they are slow to fill it, and else costs a sweep for every hand-off. */
+    int64_t now = shm_now();
+    bool hurried = now - atomic_exchange(&call->client->swept_at, now) < FREQUENT_SWEEPS;
+    bool sparing = op->robbed && hurried && !op->any_pool;
+    for (;;) {
+        enum shm_status outcome =
+            shm_sweep(op, sparing ? SHM_SWEEP_SPARING : SHM_SWEEP_ALL, result);
+        int status = outcome == SHM_UNMAPPED ? map_missing(call)
+                     : outcome != SHM_OK     ? found_damage(call)
+                                             : TSTAGE_OK;
+        if (status != TSTAGE_OK || (outcome == SHM_OK && !outwait_hider(call)))
+            return status;
+    }
+}
+
+static int grow(struct call *call, struct shm_want want)
+{
+    struct exchange exchange;
+    exchange_init(&exchange, SHM_ASK_GROW, NULL);
+    exchange.interruptible = true;
+    exchange.request.units = want.units;
+    exchange.request.place = want.place;
+    exchange.request.pool = want.pool;
+    exchange.request.regions_seen = call->regions_seen;
+    int status = client_ask(call->client, &exchange);
+    call->memory_stage = MEMORY_SWEEP;
+    call->memory_tries = 0;
+    if (status != TSTAGE_RESOURCE_EXHAUSTED && status != TSTAGE_UNAVAILABLE)
+        return status;
+
+    /* One more look, in regions of any pool, before the error that has been set stands. */
+    call->refusal = status;
+    call->may_wait_for_memory &= !(exchange.answered && exchange.reply.hopeless);
+    call->memory_stage = MEMORY_REFUSED;
+    call->op.any_pool = true;
+    atomic_store(&call->client->growth_refused_at, shm_now());
+    struct shm_sweep result;
+    return sweep(call, &result);
+}
+
+/* Releases notify only once a sleeper is flagged, and some frees never do, hence the slices. */
+static int await_memory(struct call *call, int64_t now)
+{
+    if (gpu_reclaim(call->client)) {
+        call->memory_stage = MEMORY_SWEEP;
+        return TSTAGE_OK;
+    }
+    if (!call->may_wait_for_memory || now >= call->deadline)
+        return call->refusal;
+    struct shm_event *released = &call->op.space->root->released;
+    int64_t slice = shm_earlier(FIRST_MEMORY_SLICE + (now - call->started) / 4, HOOK_SLICE);
+    int status = announce_wait(call, SHM_WAIT_MEMORY, now);
+    call->memory_stage = MEMORY_SWEEP;
+    return status == TSTAGE_OK ? sleep_on(call, released, shm_event_observe(released),
+                                          shm_earlier(call->deadline, now + slice), now)
+                               : status;
+}
+
+/* Cached blocks first, then a new region, then whatever others release. */
+int find_memory(struct call *call, int64_t now)
+{
+    struct shm_want want = call->op.want;
+    int64_t refused_at = atomic_load(&call->client->growth_refused_at);
+    if (outwait_hider(call))
+        return TSTAGE_OK;
+    if (!call->op.any_pool && refused_at && now - refused_at < REFUSAL_MEMORY) {
+        call->op.any_pool = true;
+        return TSTAGE_OK;
+    }
+    if (call->memory_stage == MEMORY_REFUSED)
+        return await_memory(call, now);
+    if (call->memory_stage == MEMORY_SWEEP) {
+        /* A long sweep that found little would soon be repeated, so it is followed by growth. */
+        struct shm_sweep result;
+        int status = sweep(call, &result);
+        call->memory_stage = MEMORY_GROW;
+        if (status != TSTAGE_OK || result.visited < LONG_SWEEP ||
+            result.freed >= result.visited / 8 || call->op.any_pool)
+            return status;
+    }
+    return grow(call, want);
+}

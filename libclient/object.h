@@ -1,0 +1,48 @@
+/* A handle on a named object. The object stays open at the broker while the handle has a use. */
+#pragma once
+
+#include "client.h"
+
+#include <shm/kind.h>
+
+#define OBJECT_CLOSING (UINT64_C(1) << 63)
+
+struct tstage_object {
+    tstage_client *client;
+    _Atomic uint32_t generation;
+    /* Calls, locks, iterators and variable tensors, and the handle until it sets OBJECT_CLOSING. */
+    _Atomic uint64_t uses;
+    _Atomic uint32_t references;            /* the handle, and one while it is open */
+    _Atomic uint64_t moved_at_last_look[2]; /* for pace.c: the counters of tuples out and in */
+    struct device device;
+    tstage_lock *lock; /* a mutex has one holder at a time, so one will do */
+    struct tstage_object_opts definition;
+    LIST_ENTRY(tstage_object) siblings;
+    tstage_object *next_to_close;
+    struct shm_handle handle;
+};
+
+struct tstage_lock {
+    tstage_object *mutex;
+    uint32_t generation;
+    _Atomic uint32_t references;
+    bool owner_died;
+};
+
+void object_lock_naming(tstage_client *client);
+void object_unreference(tstage_object *object);
+void object_unopen(tstage_object *object);
+/* Ends a closed client's part in the object. A call that may have added it repeats this as it ends.
+ */
+void object_withdraw_if_closed(const tstage_object *object);
+
+static inline void object_leave(tstage_object *object)
+{
+    if (RARELY(atomic_fetch_sub_explicit(&object->uses, 1, memory_order_acq_rel) ==
+               (OBJECT_CLOSING | 1)))
+        object_unopen(object);
+}
+
+/* For messages: the arguments of OBJECT_FORMAT. */
+#define OBJECT_FORMAT "%s '%s'"
+#define OBJECT_NAMED(object) (object)->handle.kind->name, (object)->handle.definition.name

@@ -1,0 +1,8 @@
+/* What maps, queues and feeds have in common, other than moving tensors. */
+#pragma once
+
+#include "object.h"
+
+/* Checks a put's or a get's arguments, and turns its indices into a set of components. */
+int select_components(const tstage_object *object, const int32_t *indices, const void *tensors,
+                      size_t count, uint64_t *selected);

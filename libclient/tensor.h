@@ -1,0 +1,46 @@
+/* A tensor handle, and what can be asked of it without its client. buffer.h makes and ends them. */
+#pragma once
+
+#include "error.h"
+
+#include <shm/layout.h>
+
+enum tensor_origin {
+    TENSOR_OWNED,
+    TENSOR_HELD,
+    TENSOR_VARIABLE,
+    TENSOR_WRAPPED
+};
+enum tensor_state {
+    TENSOR_LIVE,
+    TENSOR_MOVING,
+    TENSOR_SPENT
+};
+
+struct tstage_tensor {
+    tstage_client *client;
+    uint32_t generation;
+    _Atomic uint32_t references;
+    _Atomic uint32_t state;
+    enum tensor_origin origin;
+    bool readonly;
+    bool pinned; /* on request */
+    int gpu;     /* only if it is on one */
+    void *stream;
+    struct device device;
+    char *data;
+    uint64_t nbytes;
+    struct shm_block *block;
+    shm_cell *cell; /* how it is held, or how its views hold it once it is spent */
+    tstage_object *variable;
+    tstage_tensor *next_spare;
+    struct tstage_spec spec;
+    int64_t strides[TSTAGE_MAX_RANK]; /* only if it is wrapped */
+};
+
+/* Checks that a tensor is there to be read. */
+int tensor_check_live(const tstage_tensor *tensor);
+/* The same, as a view: a put on another thread then cannot get the buffer reused during a copy. */
+int tensor_borrow(const tstage_tensor *tensor);
+void tensor_give_back(const tstage_tensor *tensor);
+int tensor_check_spec(const struct tstage_spec *spec, uint64_t *nbytes);

@@ -1,0 +1,120 @@
+#include "wait.h"
+#include "explain.h"
+
+#include <shm/waits.h>
+
+/* Longer than the scheduler keeps a runnable holder off its CPU. Any timeout allows this much. */
+#define LOCK_GRACE (500 * SHM_MS)
+#define LOCK_SLICE (50 * SHM_MS)
+#define LATER_HOOK_SLICE (2 * SHM_SECOND)
+#define SPINS_PER_CLOCK 64
+
+void end_wait(struct call *call)
+{
+    if (!call->wait)
+        return;
+    uint64_t reason = shm_load(&call->wait->reason);
+    if (call->object && reason <= SHM_WAIT_READERS) {
+        struct shm_object *shared = call->object->handle.shared;
+        bool producing = reason == SHM_WAIT_ROOM || reason == SHM_WAIT_READERS;
+        shm_fetch_add(producing ? &shared->writable.slept_ns : &shared->readable.slept_ns,
+                      (uint64_t)shm_now() - shm_load(&call->wait->since));
+    }
+    shm_wait_end(call->wait);
+    call->wait = NULL;
+}
+
+/* A passing wait for a lock does not replace the wait that the call is really in. */
+int announce_wait(struct call *call, enum shm_wait_reason reason, int64_t now)
+{
+    if (call->wait && (reason == SHM_WAIT_LOCK || shm_load(&call->wait->reason) == reason))
+        return TSTAGE_OK;
+    end_wait(call);
+    const struct shm_handle *object = call->object ? &call->object->handle : NULL;
+    call->wait =
+        shm_wait_begin(call->op.space, reason, object ? object->id : 0, (uint64_t)call->key, now);
+    if (!call->wait)
+        return fail(TSTAGE_RESOURCE_EXHAUSTED,
+                    "%d calls are asleep in container '%s', which is the most there can be",
+                    SHM_WAITS, call->client->container);
+    /* A put of this key may be waiting for room that it now no longer needs. */
+    if (object && reason == SHM_WAIT_KEY)
+        shm_notify_room(object);
+    return TSTAGE_OK;
+}
+
+static int check_interrupt(const struct call *call)
+{
+    return link_interrupted(&call->client->link)
+               ? fail(TSTAGE_INTERRUPTED, "the wait was interrupted")
+               : TSTAGE_OK;
+}
+
+/* A signal that arrives just before the futex call does not end it, so hooks get slices. That is
+ * likeliest as a wait begins. Later slices are longer, so that idle clients cost little. */
+int sleep_on(struct call *call, struct shm_event *event, uint32_t seen, int64_t until, int64_t now)
+{
+    if (!call->client->link.hooks.interrupted) {
+        shm_event_sleep(event, seen, until);
+        return TSTAGE_OK;
+    }
+    int64_t slice = now - call->started < HOOK_SLICE ? HOOK_SLICE : LATER_HOOK_SLICE;
+    bool signalled = !shm_event_sleep(event, seen, shm_earlier(until, now + slice));
+    if (!signalled && shm_event_observe(event) != seen && now - call->hook_ran < HOOK_SLICE)
+        return TSTAGE_OK;
+    call->hook_ran = now;
+    return check_interrupt(call);
+}
+
+/* True if the event moved by `until`. */
+static bool spin(const struct shm_op *op, int64_t *now, int64_t until)
+{
+    for (; *now < until; *now = shm_now()) {
+        for (int i = 0; i < SPINS_PER_CLOCK; i++) {
+            if (shm_event_observe(op->event) != op->seen)
+                return true;
+            shm_pause();
+        }
+    }
+    return false;
+}
+
+int await_event(struct call *call, int64_t now)
+{
+    struct shm_op *op = &call->op;
+    if (now >= call->deadline)
+        return explain_timeout(call);
+    link_will_block(&call->client->link);
+    int64_t until = shm_earlier(call->deadline, op->retry_at);
+    if (spin(op, &now, shm_earlier(until, shm_deadline(call->started, call->client->spin_ns)))) {
+        if (op->reason == SHM_WAIT_TUPLE || op->reason == SHM_WAIT_KEY)
+            shm_expect_tuple(op, &call->object->handle);
+        return TSTAGE_OK;
+    }
+    /* A mutex's waiter has announced itself, with its ticket. */
+    int status = op->reason == SHM_WAIT_MUTEX ? TSTAGE_OK : announce_wait(call, op->reason, now);
+    return status == TSTAGE_OK ? sleep_on(call, op->event, op->seen, until, now) : status;
+}
+
+int await_lock(struct call *call, int64_t now)
+{
+    struct shm_lock *lock = call->op.busy;
+    uint32_t holder = shm_lock_holder(lock);
+    call->busy_since = call->busy_since ? call->busy_since : now;
+    if (now - call->busy_since < call->client->spin_ns || !holder)
+        return TSTAGE_OK;
+    if (!shm_client_is_known(call->op.space->root, holder) && shm_lock_holder(lock) == holder)
+        return found_damage(call);
+    int64_t deadline = call->deadline > call->busy_since + LOCK_GRACE
+                           ? call->deadline
+                           : call->busy_since + LOCK_GRACE;
+    if (now >= deadline)
+        return explain_held_lock(call, holder);
+
+    link_will_block(&call->client->link);
+    int status = announce_wait(call, SHM_WAIT_LOCK, now);
+    if (status != TSTAGE_OK)
+        return status;
+    bool signalled = !shm_lock_sleep(lock, shm_earlier(deadline, now + LOCK_SLICE));
+    return signalled || shm_lock_holder(lock) == holder ? check_interrupt(call) : TSTAGE_OK;
+}

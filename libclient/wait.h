@@ -1,0 +1,16 @@
+/* Where a call sleeps, always with no lock held. Each function returns TSTAGE_OK for "try again".
+ */
+#pragma once
+
+#include "call.h"
+
+#define HOOK_SLICE (500 * SHM_MS)
+
+/* After SHM_WAIT, and after SHM_BUSY. */
+int await_event(struct call *call, int64_t now);
+int await_lock(struct call *call, int64_t now);
+
+/* Lists the call among the container's waits (shm/waits.h), until end_wait(). */
+int announce_wait(struct call *call, enum shm_wait_reason reason, int64_t now);
+void end_wait(struct call *call);
+int sleep_on(struct call *call, struct shm_event *event, uint32_t seen, int64_t until, int64_t now);
