@@ -1,6 +1,4 @@
-/* GPU memory. The broker owns each allocation, so a tensor outlives its producer. It never maps
- * one, and has no context on any GPU. */
-#include "broker.h"
+#include "gpu.h"
 
 #include <shm/heap.h>
 
@@ -43,7 +41,7 @@ int gpu_place_request(struct container *container, const struct shm_request *req
     struct gpu_uuid uuid;
     struct device_problem problem;
     memcpy(&uuid, words, sizeof(uuid));
-    if (broker.options.store)
+    if (container->broker->options.store)
         return refuse(answer, TSTAGE_FAILED_PRECONDITION,
                       "a broker with --hugetlbfs offers no GPU memory, which would not survive its "
                       "restart; use a broker without that option, or stage in \"near:gpu:N\"");

@@ -1,6 +1,10 @@
-/* When a container grows, by how much, and on which pages. One region is filled at a time, a step
- * in each turn of the loop, so that a request for gigabytes delays no recovery. */
-#include "broker.h"
+#include "growth.h"
+#include "gpu.h"
+#include "host.h"
+#include "log.h"
+#include "removal.h"
+#include "upkeep.h"
+#include "usage.h"
 
 #include <shm/heap.h>
 
@@ -24,9 +28,8 @@ enum attempt {
 };
 
 struct job {
+    struct task task; /* unused for a root */
     struct container *container;
-    struct connection *connection; /* NULL for a root; the job ends with it */
-    uint32_t serial;
     uint64_t regions_seen;
     uint64_t units; /* 0 for a root */
     uint32_t place;
@@ -35,10 +38,7 @@ struct job {
     bool squeezed;
     struct shm_text obstacle; /* why the latest attempt failed */
     struct region *region;
-    TAILQ_ENTRY(job) link;
 };
-
-static TAILQ_HEAD(, job) jobs = TAILQ_HEAD_INITIALIZER(jobs);
 
 static uint64_t room_under(uint64_t limit, uint64_t used)
 {
@@ -47,14 +47,15 @@ static uint64_t room_under(uint64_t limit, uint64_t used)
 
 static uint64_t quota_room(const struct container *container)
 {
-    return container->terms.quota ? room_under(container->terms.quota, container->bytes_mapped)
-                                  : UINT64_MAX;
+    return container->entry.terms.quota
+               ? room_under(container->entry.terms.quota, container->bytes_mapped)
+               : UINT64_MAX;
 }
 
 static uint64_t room_for(const struct container *container)
 {
-    return shm_min(quota_room(container),
-                   room_under(broker.options.max_memory, broker.bytes_mapped));
+    return shm_min(quota_room(container), room_under(container->broker->options.max_memory,
+                                                     container->broker->bytes_mapped));
 }
 
 static uint64_t tight_bytes(const struct job *job, uint64_t granule)
@@ -90,11 +91,11 @@ static uint32_t unused_number(const struct container *container)
     return 0;
 }
 
-bool growth_may_use(bool hugetlb)
+bool growth_may_use(const struct broker *broker, bool hugetlb)
 {
-    if (broker.options.store)
-        return hugetlb == store_is_hugetlb();
-    return broker.options.pages != (hugetlb ? PAGES_NORMAL : PAGES_HUGE);
+    if (broker->options.store)
+        return hugetlb == broker->store.is_hugetlb;
+    return broker->options.pages != (hugetlb ? PAGES_NORMAL : PAGES_HUGE);
 }
 
 static struct shm_text *new_obstacle(struct job *job)
@@ -107,24 +108,26 @@ static bool within_limits(struct job *job, uint64_t bytes)
 {
     const struct container *container = job->container;
     struct shm_text by_others = {""};
-    if (broker.bytes_mapped > container->bytes_mapped)
-        shm_text_add(&by_others, " (%s of it by other containers)",
-                     shm_bytes_text(broker.bytes_mapped - container->bytes_mapped).text);
+    if (container->broker->bytes_mapped > container->bytes_mapped)
+        shm_text_add(
+            &by_others, " (%s of it by other containers)",
+            shm_bytes_text(container->broker->bytes_mapped - container->bytes_mapped).text);
     if (bytes > quota_room(container) && !job->units)
         shm_text_add(new_obstacle(job), "it needs %s and its quota is %s; give it a larger quota",
-                     shm_bytes_text(bytes).text, shm_bytes_text(container->terms.quota).text);
+                     shm_bytes_text(bytes).text, shm_bytes_text(container->entry.terms.quota).text);
     else if (bytes > quota_room(container))
         shm_text_add(new_obstacle(job),
                      "its quota is %s, of which %s is mapped; release tensors, or create it with a "
                      "larger quota",
-                     shm_bytes_text(container->terms.quota).text,
+                     shm_bytes_text(container->entry.terms.quota).text,
                      shm_bytes_text(container->bytes_mapped).text);
     else if (bytes > room_for(container))
         shm_text_add(new_obstacle(job),
                      "the broker's --max-memory is %s (%" PRIu64
                      " bytes), of which %s is mapped%s; release tensors, or raise it",
-                     shm_bytes_text(broker.options.max_memory).text, broker.options.max_memory,
-                     shm_bytes_text(broker.bytes_mapped).text, by_others.text);
+                     shm_bytes_text(container->broker->options.max_memory).text,
+                     container->broker->options.max_memory,
+                     shm_bytes_text(container->broker->bytes_mapped).text, by_others.text);
     else if (!unused_number(container))
         shm_text_add(new_obstacle(job),
                      "it has %d regions, which is the most it can; release tensors",
@@ -148,7 +151,7 @@ static bool within_headroom(struct job *job, uint64_t bytes)
 static void explain_failure(struct job *job, bool hugetlb, uint64_t bytes, int cause)
 {
     struct shm_text *obstacle = new_obstacle(job);
-    uint64_t page = broker.options.huge_page_size;
+    uint64_t page = job->container->broker->options.huge_page_size;
     int node = shm_place_node(job->place);
     uint64_t free_pages = host_free_huge_pages(page, node);
     bool no_pages = cause == ENOMEM || cause == EFAULT || cause == ENOSPC || cause == EXDEV;
@@ -168,7 +171,7 @@ static void explain_failure(struct job *job, bool hugetlb, uint64_t bytes, int c
                      "%" PRIu64 " hugetlb pages are free but the broker may not have them; raise "
                      "the hugetlb limit of its cgroup or mount, or widen its cpuset",
                      free_pages);
-    else if (no_pages && broker.options.store)
+    else if (no_pages && job->container->broker->options.store)
         shm_text_add(obstacle, "the --hugetlbfs folder is full; mount it with a larger size");
     else
         shm_text_add(obstacle, "the kernel refused a region of %s: %s", shm_bytes_text(bytes).text,
@@ -180,7 +183,8 @@ static void notice_pages(const struct job *job)
 {
     static bool said_normal, said_fallback;
     const struct region *region = job->region;
-    if (broker.options.pages != PAGES_AUTO || region->kind == PAGE_HUGETLB || region->on_gpu)
+    if (job->container->broker->options.pages != PAGES_AUTO || region->kind == PAGE_HUGETLB ||
+        region->on_gpu)
         return;
     if (region->kind == PAGE_NORMAL && !said_normal) {
         said_normal = true;
@@ -188,7 +192,8 @@ static void notice_pages(const struct job *job)
             "using %s pages, since no huge ones are on offer; `tstage doctor` says how to get them",
             shm_bytes_text(region->page_size).text);
     } else if (!said_fallback && job->obstacle.text[0] &&
-               host_free_huge_pages(broker.options.huge_page_size, DEVICE_NO_NODE) > 0) {
+               host_free_huge_pages(job->container->broker->options.huge_page_size,
+                                    DEVICE_NO_NODE) > 0) {
         said_fallback = true;
         note("not using hugetlb pages for a region: %s", job->obstacle.text);
     }
@@ -223,7 +228,7 @@ static void try_to_begin(struct job *job)
 {
     bool hugetlb = job->attempt <= HUGETLB_TIGHT;
     bool roomy = job->attempt == HUGETLB_ROOMY || job->attempt == SHARED_ROOMY;
-    uint64_t granule = hugetlb ? broker.options.huge_page_size : GRANULE;
+    uint64_t granule = hugetlb ? job->container->broker->options.huge_page_size : GRANULE;
     struct region_plan plan = {
         .number = unused_number(job->container),
         .place = job->place,
@@ -231,12 +236,14 @@ static void try_to_begin(struct job *job)
         .hugetlb = hugetlb,
         .bytes = roomy ? roomy_bytes(job, granule) : tight_bytes(job, granule),
     };
-    if (!growth_may_use(hugetlb) || (roomy && plan.bytes == tight_bytes(job, granule)) ||
-        !within_limits(job, plan.bytes) || !(hugetlb || within_headroom(job, plan.bytes)))
+    if (!growth_may_use(job->container->broker, hugetlb) ||
+        (roomy && plan.bytes == tight_bytes(job, granule)) || !within_limits(job, plan.bytes) ||
+        !(hugetlb || within_headroom(job, plan.bytes)))
         return;
     /* Reservations know nothing of nodes, so this would fail only after clearing every free page.
      */
-    bool doomed = hugetlb && host_node_lacks_huge_pages(shm_place_node(job->place), plan.bytes);
+    bool doomed =
+        hugetlb && host_node_lacks_huge_pages(granule, shm_place_node(job->place), plan.bytes);
     int cause = doomed ? ENOMEM : region_begin(job->container, &plan, &job->region);
     if (cause)
         explain_failure(job, hugetlb, plan.bytes, cause);
@@ -247,13 +254,13 @@ static void try_to_begin(struct job *job)
 static void squeeze(const struct job *job)
 {
     uint64_t bytes = tight_bytes(job, GRANULE);
-    if (bytes > broker.options.max_memory)
+    if (bytes > job->container->broker->options.max_memory)
         return;
     if (job->units)
         upkeep_squeeze(job->container);
     if (bytes > quota_room(job->container))
         return;
-    EACH_SAFELY (struct container, other, &broker.containers) {
+    EACH_SAFELY (struct container, other, &job->container->broker->containers) {
         if (other == job->container || other->refusal)
             continue;
         if (container_is_disposable(other))
@@ -268,12 +275,12 @@ static int refuse_job(const struct job *job, struct answer *answer)
     struct container *container = job->container;
     if (!job->units)
         return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
-                      "there is no memory for container '%s': %s", container->terms.name,
+                      "there is no memory for container '%s': %s", container->entry.terms.name,
                       job->obstacle.text);
-    uint64_t quota = container->terms.quota ? container->terms.quota : UINT64_MAX;
+    uint64_t quota = container->entry.terms.quota ? container->entry.terms.quota : UINT64_MAX;
     answer->reply.hopeless =
         tight_bytes(job, GRANULE) + region_find(container, SHM_ROOT_REGION)->bytes >
-        shm_min(quota, broker.options.max_memory);
+        shm_min(quota, container->broker->options.max_memory);
     uint64_t bytes = tight_bytes(job, GRANULE);
     if (shm_place_is_gpu(job->place)) {
         bytes = gpu_model_bytes(container, job->place, job->units, false) * SHM_GPU_SCALE;
@@ -281,9 +288,9 @@ static int refuse_job(const struct job *job, struct answer *answer)
     }
     const struct usage *usage = usage_measure(container);
     return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
-                  "container '%s' cannot grow by %s: %s. It has %s in use%s", container->terms.name,
-                  shm_bytes_text(bytes).text, job->obstacle.text, shm_bytes_text(usage->total).text,
-                  usage_top_holders(container, usage).text);
+                  "container '%s' cannot grow by %s: %s. It has %s in use%s",
+                  container->entry.terms.name, shm_bytes_text(bytes).text, job->obstacle.text,
+                  shm_bytes_text(usage->total).text, usage_top_holders(container, usage).text);
 }
 
 /* True when the job is over, with its outcome in `answer`. */
@@ -307,7 +314,7 @@ static bool advance(struct job *job, struct answer *answer)
         abandon_region(job);
         return false;
     }
-    int cause = region_fill_some(region);
+    int cause = region_fill_some(job->container, region);
     if (!cause && region->filled < region->bytes)
         return false;
     if (!cause) {
@@ -328,17 +335,17 @@ static bool advance(struct job *job, struct answer *answer)
 int growth_create_root(struct container *container, struct answer *answer)
 {
     struct job job = {.container = container,
-                      .place = container->terms.place,
+                      .place = container->entry.terms.place,
                       .pool = SHM_POOL_LASTING | SHM_POOL_SMALL};
     while (!advance(&job, answer))
         container->last_number[SHM_ROOT_REGION] = 0;
     return answer->reply.status;
 }
 
-static void end_job(struct job *job)
+static void end_job(struct task *task)
 {
+    struct job *job = (struct job *)task;
     abandon_region(job);
-    TAILQ_REMOVE(&jobs, job, link);
     free(job);
 }
 
@@ -349,20 +356,20 @@ int growth_request(struct member *member, const struct shm_request *request, str
         (pool != SHM_POOL_LASTING && pool != SHM_POOL_SMALL && pool != SHM_POOL_LARGE))
         return refuse(answer, TSTAGE_INVALID_ARGUMENT, "the broker cannot make such a region");
     /* A client asks one thing at a time, so it has given up on any earlier request. */
-    growth_forget_connection(member->connection);
+    struct tasks *tasks = &member->container->broker->tasks;
+    tasks_cancel(tasks, member->connection);
     struct job *job = malloc(sizeof(*job));
     if (!job)
         return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker is out of memory");
     *job = (struct job){
         .container = member->container,
-        .connection = member->connection,
-        .serial = request->serial,
+        .task = {member->connection, request->serial, end_job},
         .regions_seen = request->regions_seen,
         .units = request->units,
         .place = request->place,
         .pool = pool,
     };
-    TAILQ_INSERT_TAIL(&jobs, job, link);
+    TAILQ_INSERT_TAIL(tasks, &job->task, link);
     answer->postponed = true;
     return TSTAGE_OK;
 }
@@ -375,25 +382,19 @@ static bool is_overtaken(const struct job *job)
             upkeep_collect(job->container));
 }
 
-bool growth_step(void)
+bool growth_step(struct broker *broker)
 {
-    struct job *job = TAILQ_FIRST(&jobs);
+    struct job *job = (struct job *)TAILQ_FIRST(&broker->tasks);
     if (!job)
         return false;
     struct answer answer;
     answer_init(&answer);
     if (is_overtaken(job) || advance(job, &answer)) {
-        connection_reply(job->connection, job->serial, &answer);
-        end_job(job);
+        connection_reply(job->task.connection, job->task.serial, &answer);
+        task_end(&broker->tasks, &job->task);
     }
-    TAILQ_FOREACH (job, &jobs, link)
-        shm_fetch_add(&job->container->space.root->growth_progress, 1);
+    const struct task *task;
+    TAILQ_FOREACH (task, &broker->tasks, link)
+        shm_fetch_add(&task->connection->member->container->space.root->growth_progress, 1);
     return true;
-}
-
-void growth_forget_connection(const struct connection *connection)
-{
-    EACH_SAFELY (struct job, job, &jobs)
-        if (job->connection == connection)
-            end_job(job);
 }

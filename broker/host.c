@@ -1,5 +1,5 @@
-/* How much memory the kernel and the broker's cgroups will let it have, and where clients run. */
-#include "broker.h"
+#include "host.h"
+#include "options.h"
 
 #include <device/pages.h>
 
@@ -182,28 +182,32 @@ static uint64_t allowed_surplus(uint64_t page_size)
                        0);
 }
 
-bool host_node_lacks_huge_pages(int node, uint64_t bytes)
+bool host_node_lacks_huge_pages(uint64_t page_size, int node, uint64_t bytes)
 {
-    uint64_t page_size = broker.options.huge_page_size;
     return node != DEVICE_NO_NODE && !allowed_surplus(page_size) &&
            read_number(pool_folder(page_size, node).text, "free_hugepages", "", UNLIMITED) <
                bytes / page_size;
 }
 
-static uint64_t cgroup_hugetlb_limit(const char *folder, bool version_1)
+static uint64_t limit_of_2m_pages(const char *folder, bool version_1)
 {
-    struct shm_text name = {""};
-    shm_text_add(&name, "hugetlb.%s.%s", broker.options.huge_page_size == 2 * MIB ? "2MB" : "1GB",
-                 version_1 ? "limit_in_bytes" : "max");
-    return read_number(folder, name.text, "", UNLIMITED);
+    return read_number(folder, version_1 ? "hugetlb.2MB.limit_in_bytes" : "hugetlb.2MB.max", "",
+                       UNLIMITED);
 }
 
-uint64_t host_usable_hugetlb_bytes(void)
+static uint64_t limit_of_1g_pages(const char *folder, bool version_1)
 {
-    uint64_t page_size = broker.options.huge_page_size;
+    return read_number(folder, version_1 ? "hugetlb.1GB.limit_in_bytes" : "hugetlb.1GB.max", "",
+                       UNLIMITED);
+}
+
+uint64_t host_usable_hugetlb_bytes(uint64_t page_size)
+{
     uint64_t pages = host_free_huge_pages(page_size, DEVICE_NO_NODE) +
                      shm_min(allowed_surplus(page_size), host_memory_bytes() / 4 / page_size);
-    return shm_min(pages, least_over_cgroups("hugetlb", cgroup_hugetlb_limit) / page_size) *
+    return shm_min(pages, least_over_cgroups("hugetlb", page_size == 2 * MIB ? limit_of_2m_pages
+                                                                             : limit_of_1g_pages) /
+                              page_size) *
            page_size;
 }
 
@@ -221,12 +225,12 @@ struct shm_text host_reserve_command(uint64_t page_size, int node, uint64_t more
     return command;
 }
 
-struct shm_text host_explain_no_hugetlb(void)
+struct shm_text host_explain_no_hugetlb(uint64_t page_size)
 {
-    uint64_t page_size = broker.options.huge_page_size;
     struct shm_text text = {""};
     shm_text_add(&text, "no hugetlb page of %s ", shm_bytes_text(page_size).text);
-    if (least_over_cgroups("hugetlb", cgroup_hugetlb_limit) < page_size)
+    if (least_over_cgroups("hugetlb", page_size == 2 * MIB ? limit_of_2m_pages
+                                                           : limit_of_1g_pages) < page_size)
         shm_text_add(&text, "is allowed to the broker. Raise the hugetlb limit of its cgroup (in "
                             "Kubernetes, request hugepages)");
     else

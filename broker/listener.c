@@ -1,6 +1,8 @@
-/* The socket's place in the file system. A lock file beside it, which the kernel unlocks when its
- * broker dies, tells a live socket from a stale one without a race between two starters. */
-#include "broker.h"
+#include "listener.h"
+#include "connection.h"
+#include "file_lock.h"
+#include "log.h"
+#include "server.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,67 +11,55 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #define PRIVATE_FOLDER "/tstage-XXXXXX"
 #define PRIVATE_SOCKET "/tstage.sock"
-#define PREDECESSOR_GRACE (2 * SHM_SECOND)
-#define PREDECESSOR_POLL_MS 10
 #define PROBE_MS 200
-
-static struct {
-    struct watch socket;
-    struct sockaddr_un address;
-    char lock_path[sizeof(((struct sockaddr_un *)NULL)->sun_path) + sizeof(".lock")];
-    struct shm_text private_folder;
-    struct stat lock_file, socket_file; /* with no links until they are ours */
-    int spare_fd;
-} listener = {.socket.fd = -1, .address.sun_family = AF_UNIX};
 
 static void accept_one(struct watch *watch)
 {
+    struct listener *listener = OWNER_OF(watch, struct listener, socket);
     int fd = accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (fd >= 0) {
-        connection_accept(fd);
+        server_accept(listener->broker, fd);
     } else if (errno == EMFILE || errno == ENFILE) {
         /* Turn the caller away, or it would stay pending and keep the loop spinning. */
-        close(listener.spare_fd);
+        close(listener->spare_fd);
         fd = accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC);
         if (fd >= 0) {
             connection_turn_away(fd, "it has too many open files; raise its ulimit -n");
             close(fd);
         }
-        listener.spare_fd = fcntl(watch->fd, F_DUPFD_CLOEXEC, 0);
+        listener->spare_fd = fcntl(watch->fd, F_DUPFD_CLOEXEC, 0);
     }
 }
 
-static bool make_private_folder(struct shm_text *path)
+static bool make_private_folder(struct listener *listener, struct shm_text *path)
 {
     const char *base = getenv("TMPDIR");
-    size_t room = sizeof(listener.address.sun_path) - sizeof(PRIVATE_FOLDER PRIVATE_SOCKET);
+    size_t room = sizeof(listener->address.sun_path) - sizeof(PRIVATE_FOLDER PRIVATE_SOCKET);
     if (!base || base[0] != '/' || strlen(base) > room || access(base, W_OK | X_OK) < 0)
         base = "/tmp";
     shm_text_add(path, "%s" PRIVATE_FOLDER, base);
     if (!mkdtemp(path->text))
         return give_up("cannot make a folder in %s: %s", shm_quote(base).text, strerror(errno));
-    listener.private_folder = *path;
-    if (broker.options.group != SHM_NO_ID)
+    listener->private_folder = *path;
+    if (listener->broker->options.group != SHM_NO_ID)
         chmod(path->text, 0711);
     shm_text_add(path, PRIVATE_SOCKET);
     return true;
 }
 
-static bool make_folder(bool must_be_ours)
+static bool make_folder(struct listener *listener, bool must_be_ours)
 {
-    struct sockaddr_un copy = listener.address;
+    struct sockaddr_un copy = listener->address;
     const char *folder = dirname(copy.sun_path);
     struct stat info;
     umask(0022);
-    if (mkdir(folder, broker.options.group == SHM_NO_ID ? 0700 : 0755) < 0 && errno != EEXIST)
+    if (mkdir(folder, listener->broker->options.group == SHM_NO_ID ? 0700 : 0755) < 0 &&
+        errno != EEXIST)
         return give_up("cannot make the socket's folder %s: %s", shm_quote(folder).text,
                        strerror(errno));
     if (must_be_ours &&
@@ -79,13 +69,13 @@ static bool make_folder(bool must_be_ours)
     return true;
 }
 
-static bool choose_path(void)
+static bool choose_path(struct listener *listener)
 {
     struct shm_text made = {""};
-    const char *path = broker.options.socket;
+    const char *path = listener->broker->options.socket;
     bool is_default = false;
-    if (!path && broker.options.private_fd >= 0) {
-        if (!make_private_folder(&made))
+    if (!path && listener->broker->options.private_fd >= 0) {
+        if (!make_private_folder(listener, &made))
             return false;
         path = made.text;
     }
@@ -96,31 +86,33 @@ static bool choose_path(void)
         path = made.text;
         is_default = true;
     }
-    if (strlen(path) >= sizeof(listener.address.sun_path))
+    if (strlen(path) >= sizeof(listener->address.sun_path))
         return give_up("the socket's path has %zu bytes, and Linux allows %zu: %s", strlen(path),
-                       sizeof(listener.address.sun_path) - 1, shm_quote(path).text);
-    memcpy(listener.address.sun_path, path, strlen(path) + 1);
-    snprintf(listener.lock_path, sizeof(listener.lock_path), "%s.lock", listener.address.sun_path);
-    broker.options.socket = listener.address.sun_path;
-    return make_folder(is_default);
+                       sizeof(listener->address.sun_path) - 1, shm_quote(path).text);
+    memcpy(listener->address.sun_path, path, strlen(path) + 1);
+    snprintf(listener->lock_path, sizeof(listener->lock_path), "%s.lock",
+             listener->address.sun_path);
+    listener->broker->options.socket = listener->address.sun_path;
+    return make_folder(listener, is_default);
 }
 
-static bool refuse_second_broker(void)
+static bool refuse_second_broker(struct listener *listener)
 {
     return give_up("another broker is already running on %s; stop it, or choose another --socket",
-                   shm_quote(broker.options.socket).text);
+                   shm_quote(listener->broker->options.socket).text);
 }
 
 /* Returns 0 or an errno, and with `answered` sends an empty message, which any broker refuses. */
-static int probe(bool *answered)
+static int probe(struct listener *listener, bool *answered)
 {
     struct pollfd socket_state = {
         .fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), .events = POLLIN};
     int fd = socket_state.fd;
     if (fd < 0)
         return errno;
-    int cause =
-        connect(fd, (struct sockaddr *)&listener.address, sizeof(listener.address)) < 0 ? errno : 0;
+    int cause = connect(fd, (struct sockaddr *)&listener->address, sizeof(listener->address)) < 0
+                    ? errno
+                    : 0;
     char byte;
     if (answered)
         *answered = !cause && send(fd, "", 0, MSG_NOSIGNAL) == 0 &&
@@ -129,43 +121,29 @@ static int probe(bool *answered)
     return cause;
 }
 
-static bool broker_answers(void)
+static bool broker_answers(void *listener)
 {
     bool answered = false;
-    probe(&answered);
+    probe(listener, &answered);
     return answered;
 }
 
-/* A broker that has been killed keeps its locks until the kernel has unmapped its regions. */
-int lock_from_predecessor(int fd, bool (*holder_lives)(void))
-{
-    int64_t deadline = shm_now() + PREDECESSOR_GRACE;
-    while (flock(fd, LOCK_EX | LOCK_NB) < 0) {
-        if (errno != EWOULDBLOCK)
-            return errno;
-        if (shm_now() >= deadline || (holder_lives && holder_lives()))
-            return EWOULDBLOCK;
-        poll(NULL, 0, PREDECESSOR_POLL_MS);
-    }
-    return 0;
-}
-
 /* The descriptor stays open for as long as the process lives. */
-static bool take_lock(void)
+static bool take_lock(struct listener *listener)
 {
-    struct shm_text path = shm_quote(listener.lock_path);
+    struct shm_text path = shm_quote(listener->lock_path);
     for (;;) {
         struct stat info;
-        int fd = open(listener.lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-        int cause = fd < 0 ? errno : lock_from_predecessor(fd, broker_answers);
+        int fd = open(listener->lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+        int cause = fd < 0 ? errno : lock_from_predecessor(fd, broker_answers, listener);
         if (cause == EWOULDBLOCK)
-            return refuse_second_broker();
+            return refuse_second_broker(listener);
         if (cause || fstat(fd, &info) < 0)
             return give_up("cannot lock %s: %s", path.text, strerror(cause ? cause : errno));
         if (!S_ISREG(info.st_mode) || info.st_size > 0)
             return give_up("%s exists and is not a broker's lock file; choose another --socket",
                            path.text);
-        listener.lock_file = info;
+        listener->lock_file = info;
         if (info.st_nlink > 0)
             return true;
         /* A broker that was just leaving has unlinked the file that we opened. */
@@ -173,9 +151,9 @@ static bool take_lock(void)
     }
 }
 
-static bool clear_stale_socket(void)
+static bool clear_stale_socket(struct listener *listener)
 {
-    const char *path = broker.options.socket;
+    const char *path = listener->broker->options.socket;
     struct stat info;
     if (lstat(path, &info) < 0)
         return true;
@@ -184,9 +162,9 @@ static bool clear_stale_socket(void)
                        shm_quote(path).text);
 
     /* A broker's lock file may have been cleaned away, or the socket may be another program's. */
-    int cause = probe(NULL);
+    int cause = probe(listener, NULL);
     if (cause == 0 || cause == EAGAIN)
-        return refuse_second_broker();
+        return refuse_second_broker(listener);
     if (cause != ECONNREFUSED)
         return give_up("%s may be in use (%s); choose another --socket", shm_quote(path).text,
                        cause == EPROTOTYPE ? "it is another program's socket" : strerror(cause));
@@ -194,30 +172,31 @@ static bool clear_stale_socket(void)
            give_up("cannot remove the stale socket %s: %s", shm_quote(path).text, strerror(errno));
 }
 
-bool listener_open(void)
+bool listener_open(struct listener *listener)
 {
-    if (!choose_path() || !take_lock() || !clear_stale_socket())
+    if (!choose_path(listener) || !take_lock(listener) || !clear_stale_socket(listener))
         return false;
-    const char *path = broker.options.socket;
-    uint32_t group = broker.options.group;
+    const char *path = listener->broker->options.socket;
+    uint32_t group = listener->broker->options.group;
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     umask(0177);
     bool bound = fd >= 0 &&
-                 bind(fd, (struct sockaddr *)&listener.address, sizeof(listener.address)) == 0 &&
-                 lstat(path, &listener.socket_file) == 0;
+                 bind(fd, (struct sockaddr *)&listener->address, sizeof(listener->address)) == 0 &&
+                 lstat(path, &listener->socket_file) == 0;
     if (bound && group != SHM_NO_ID &&
         (lchown(path, (uid_t)-1, group) < 0 || chmod(path, 0660) < 0))
         return give_up("cannot give %s to group %u, of which this user has to be a member: %s",
                        shm_quote(path).text, group, strerror(errno));
-    if (!bound || listen(fd, SOMAXCONN) < 0 || !watch_start(&listener.socket, fd, accept_one))
+    if (!bound || listen(fd, SOMAXCONN) < 0 ||
+        !watch_start(&listener->broker->loop, &listener->socket, fd, accept_one))
         return give_up("cannot listen on %s: %s", shm_quote(path).text, strerror(errno));
-    listener.spare_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    listener->spare_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     return true;
 }
 
-bool listener_made_folder(void)
+bool listener_made_folder(struct listener *listener)
 {
-    return listener.private_folder.text[0];
+    return listener->private_folder.text[0];
 }
 
 /* If somebody has cleaned our files away, their names may be another broker's by now. */
@@ -229,13 +208,13 @@ static void unlink_if_ours(const char *path, const struct stat *ours)
         unlink(path);
 }
 
-void listener_close(void)
+void listener_close(struct listener *listener)
 {
-    unlink_if_ours(listener.address.sun_path, &listener.socket_file);
-    if (listener.socket.fd >= 0)
-        close(listener.spare_fd);
-    watch_close(&listener.socket);
-    unlink_if_ours(listener.lock_path, &listener.lock_file);
-    if (listener.private_folder.text[0])
-        rmdir(listener.private_folder.text);
+    unlink_if_ours(listener->address.sun_path, &listener->socket_file);
+    if (listener->socket.fd >= 0)
+        close(listener->spare_fd);
+    watch_close(&listener->socket);
+    unlink_if_ours(listener->lock_path, &listener->lock_file);
+    if (listener->private_folder.text[0])
+        rmdir(listener->private_folder.text);
 }

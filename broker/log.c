@@ -1,7 +1,14 @@
-#include "broker.h"
+#include "log.h"
 
 #include <stdarg.h>
 #include <stdio.h>
+
+static int starter_fd = -1;
+
+void log_to_starter(int fd)
+{
+    starter_fd = fd;
+}
 
 void note(const char *format, ...)
 {
@@ -20,19 +27,9 @@ bool give_up(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(line, sizeof(line), format, arguments);
     va_end(arguments);
-    if (broker.options.private_fd >= 0)
-        dprintf(broker.options.private_fd, "%c%s", SHM_NOT_STARTED, line);
+    if (starter_fd >= 0)
+        dprintf(starter_fd, "%c%s", SHM_NOT_STARTED, line);
     else
         note("%s", line);
     return false;
-}
-
-int refuse(struct answer *answer, int status, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(answer->reply.error, sizeof(answer->reply.error), format, arguments);
-    va_end(arguments);
-    answer->reply.status = status;
-    return status;
 }

@@ -1,4 +1,5 @@
-#include "broker.h"
+#include "loop.h"
+#include "log.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -8,27 +9,19 @@
 
 #define EVENTS_PER_ROUND 64
 
-struct broker broker = {
-    .options.private_fd = -1,
-    .containers = TAILQ_HEAD_INITIALIZER(broker.containers),
-};
-
-static int epoll_fd = -1;
-
-bool loop_open(void)
+bool loop_open(struct loop *loop)
 {
-    epoll_fd = epoll_create1(EPOLL_CLOEXEC);
-    return epoll_fd >= 0 || give_up("cannot create an epoll instance: %s", strerror(errno));
+    loop->fd = epoll_create1(EPOLL_CLOEXEC);
+    return loop->fd >= 0 || give_up("cannot create an epoll instance: %s", strerror(errno));
 }
 
-/* Takes the descriptor, which may be the -1 of a failed call. */
-bool watch_start(struct watch *watch, int fd, void (*ready)(struct watch *))
+bool watch_start(struct loop *loop, struct watch *watch, int fd, void (*ready)(struct watch *))
 {
     struct epoll_event event = {.events = EPOLLIN, .data.ptr = watch};
-    *watch = (struct watch){.fd = -1, .ready = ready};
+    *watch = (struct watch){.loop = loop, .fd = -1, .ready = ready};
     if (fd < 0)
         return false;
-    if (epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event) < 0) {
+    if (epoll_ctl(loop->fd, EPOLL_CTL_ADD, fd, &event) < 0) {
         int cause = errno;
         close(fd);
         errno = cause;
@@ -41,7 +34,7 @@ bool watch_start(struct watch *watch, int fd, void (*ready)(struct watch *))
 void watch_only_hangup(struct watch *watch)
 {
     struct epoll_event event = {.events = 0, .data.ptr = watch};
-    epoll_ctl(epoll_fd, EPOLL_CTL_MOD, watch->fd, &event);
+    epoll_ctl(watch->loop->fd, EPOLL_CTL_MOD, watch->fd, &event);
 }
 
 void watch_close(struct watch *watch)
@@ -49,7 +42,7 @@ void watch_close(struct watch *watch)
     if (watch->fd < 0)
         return;
     /* Closing would not be enough for a pidfd of which the client has kept a copy. */
-    epoll_ctl(epoll_fd, EPOLL_CTL_DEL, watch->fd, NULL);
+    epoll_ctl(watch->loop->fd, EPOLL_CTL_DEL, watch->fd, NULL);
     close(watch->fd);
     watch->fd = -1;
 }
@@ -62,19 +55,14 @@ static int milliseconds_until(int64_t deadline)
     return left < 0 ? 0 : (int)shm_earlier(left, INT_MAX);
 }
 
-void loop_run(void)
+void loop_serve(struct loop *loop, int64_t deadline)
 {
-    while (!broker.stopping) {
-        bool growing = growth_step();
-        int timeout = milliseconds_until(upkeep_run());
-
-        /* One event to a call, because a handler may free the watch of the next. */
-        struct epoll_event event;
-        for (int served = 0; served < EVENTS_PER_ROUND && !broker.stopping; served++) {
-            if (epoll_wait(epoll_fd, &event, 1, growing || served > 0 ? 0 : timeout) != 1)
-                break;
-            struct watch *watch = event.data.ptr;
-            watch->ready(watch);
-        }
+    /* One event to a call, because a handler may free the watch of the next. */
+    struct epoll_event event;
+    for (int served = 0; served < EVENTS_PER_ROUND && !loop->stopping; served++) {
+        if (epoll_wait(loop->fd, &event, 1, served > 0 ? 0 : milliseconds_until(deadline)) != 1)
+            break;
+        struct watch *watch = event.data.ptr;
+        watch->ready(watch);
     }
 }

@@ -1,5 +1,11 @@
 /* tstaged's start and end. */
-#include "broker.h"
+#include "growth.h"
+#include "host.h"
+#include "listener.h"
+#include "log.h"
+#include "removal.h"
+#include "server.h"
+#include "truncation.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -16,11 +22,10 @@
 
 static void stop(struct watch *watch)
 {
-    (void)watch;
-    broker.stopping = true;
+    watch->loop->stopping = true;
 }
 
-static bool watch_signals(void)
+static bool watch_signals(struct broker *broker)
 {
     static struct watch signals;
     sigset_t ending;
@@ -35,26 +40,27 @@ static bool watch_signals(void)
     signal(SIGPIPE, SIG_IGN);
     signal(SIGTTOU, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
-    container_guard_against_sigbus();
-    return watch_start(&signals, signalfd(-1, &ending, SFD_CLOEXEC), stop) ||
+    container_guard_against_sigbus(broker);
+    return watch_start(&broker->loop, &signals, signalfd(-1, &ending, SFD_CLOEXEC), stop) ||
            give_up("cannot watch for signals: %s", strerror(errno));
 }
 
 /* A pidfd follows the process. PR_SET_PDEATHSIG would follow the thread that started us, and a pipe
  * would be kept open by its forked children. */
-static bool watch_parent(void)
+static bool watch_parent(struct broker *broker)
 {
     static struct watch parent;
-    if (!watch_start(&parent, (int)syscall(SYS_pidfd_open, broker.options.parent, 0), stop))
+    if (!watch_start(&broker->loop, &parent,
+                     (int)syscall(SYS_pidfd_open, broker->options.parent, 0), stop))
         return give_up("cannot watch the process that started the broker: %s", strerror(errno));
-    return getppid() == broker.options.parent || give_up("the process that started it has gone");
+    return getppid() == broker->options.parent || give_up("the process that started it has gone");
 }
 
 /* A broker that a job starts must not keep the job's pipes and files open. */
-static void close_inherited_fds(void)
+static void close_inherited_fds(struct broker *broker)
 {
     int kept =
-        broker.options.private_fd > STDERR_FILENO ? broker.options.private_fd : STDERR_FILENO;
+        broker->options.private_fd > STDERR_FILENO ? broker->options.private_fd : STDERR_FILENO;
     syscall(SYS_close_range, STDERR_FILENO + 1, kept - 1, 0);
     syscall(SYS_close_range, kept + 1, ~0U, 0);
 }
@@ -76,17 +82,21 @@ static void raise_fd_limit(void)
     }
 }
 
-static bool settle_memory_options(void)
+static bool settle_memory_options(struct broker *broker)
 {
-    struct options *options = &broker.options;
+    struct options *options = &broker->options;
     if (!options->huge_page_size)
         options->huge_page_size = 2 * MIB;
     /* The pages of adopted regions are no longer free, but are ours. */
-    uint64_t hugetlb = growth_may_use(true) ? host_usable_hugetlb_bytes() + broker.bytes_mapped : 0;
+    uint64_t hugetlb =
+        growth_may_use(broker, true)
+            ? host_usable_hugetlb_bytes(options->huge_page_size) + broker->bytes_mapped
+            : 0;
     if (!options->max_memory)
         options->max_memory = host_memory_bytes() / 2 + hugetlb;
     if (options->pages == PAGES_HUGE && hugetlb == 0 && !options->store)
-        return give_up("--pages huge: %s, or use --pages auto", host_explain_no_hugetlb().text);
+        return give_up("--pages huge: %s, or use --pages auto",
+                       host_explain_no_hugetlb(options->huge_page_size).text);
     return true;
 }
 
@@ -108,14 +118,15 @@ static void tell_systemd_ready(void)
         close(fd);
 }
 
-static void announce(void)
+static void announce(struct broker *broker, struct listener *listener)
 {
-    struct options *options = &broker.options;
+    struct options *options = &broker->options;
     if (options->private_fd >= 0) {
         dprintf(options->private_fd, "%c%s",
-                listener_made_folder() ? SHM_STARTED_IN_OWN_FOLDER : SHM_STARTED, options->socket);
+                listener_made_folder(listener) ? SHM_STARTED_IN_OWN_FOLDER : SHM_STARTED,
+                options->socket);
         close(options->private_fd);
-        options->private_fd = -1;
+        log_to_starter(-1);
     } else if (!options->exit_when_idle) {
         note("listening on %s, with up to %s", shm_quote(options->socket).text,
              shm_bytes_text(options->max_memory).text);
@@ -125,28 +136,33 @@ static void announce(void)
 
 int main(int argc, char **argv)
 {
-    int status = options_parse(argc, argv, &broker.options);
+    static struct broker state = BROKER_INIT(state);
+    struct broker *broker = &state;
+    struct listener listener = LISTENER_INIT(broker);
+    struct restore restore;
+    int status = options_parse(argc, argv, &broker->options);
     if (status >= 0)
         return status;
-    bool is_private = broker.options.private_fd >= 0;
-    if (is_private || broker.options.exit_when_idle)
-        close_inherited_fds();
+    bool is_private = broker->options.private_fd >= 0;
+    if (is_private || broker->options.exit_when_idle)
+        close_inherited_fds(broker);
     occupy_standard_fds();
     raise_fd_limit();
-    broker.started_at = shm_now();
+    broker->started_at = shm_now();
 
-    bool started = loop_open() && watch_signals() && (!is_private || watch_parent()) &&
-                   listener_open() && store_open() && restore_containers() &&
-                   settle_memory_options();
+    bool started = loop_open(&broker->loop) && watch_signals(broker) &&
+                   (!is_private || watch_parent(broker)) && listener_open(&listener) &&
+                   store_open(&broker->store, &broker->options) &&
+                   restore_containers(&restore, broker) && settle_memory_options(broker);
     if (started) {
-        announce();
-        loop_run();
+        announce(broker, &listener);
+        server_run(broker, &restore);
     }
 
     /* Clients keep what they have mapped, and go on handing off without us. */
-    listener_close();
-    connections_close_all();
-    EACH_SAFELY (struct container, container, &broker.containers)
+    listener_close(&listener);
+    server_close(broker);
+    EACH_SAFELY (struct container, container, &broker->containers)
         container_free(container, started && container_is_disposable(container));
     return started ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,40 +1,20 @@
-/* A container's names, and the life of the objects behind them. */
-#include "broker.h"
+#include "objects.h"
 
 #include <shm/alloc.h>
 #include <shm/tuple.h>
 
 #include <errno.h>
-#include <search.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* The tree's keys are the names inside the objects. */
-static int compare_names(const void *a, const void *b)
-{
-    return strcmp(a, b);
-}
-
-static struct object *object_by_name(const struct container *container, const char *name)
-{
-    char **found = tfind(name, &container->names, compare_names);
-    return found ? OWNER_OF(*found, struct object, handle.definition.name) : NULL;
-}
 
 /* A client's word that it has closed may be behind a later request from another, but what it wrote
  * to shared memory is not. So an object is reviewed before its name is taken to mean it. */
 static struct object *current(struct container *container, const char *name)
 {
-    struct object *object = object_by_name(container, name);
+    struct object *object = catalog_by_name(&container->catalog, name);
     if (object)
         object_review(container, object);
-    return object_by_name(container, name);
-}
-
-struct object *object_by_id(const struct container *container, uint64_t id)
-{
-    struct object *object = container->object_at[id % SHM_OBJECTS];
-    return object && object->handle.id == id ? object : NULL;
+    return catalog_by_name(&container->catalog, name);
 }
 
 static struct object *find_named(struct container *container, const struct shm_request *request,
@@ -42,13 +22,13 @@ static struct object *find_named(struct container *container, const struct shm_r
 {
     struct object *object = current(container, request->name);
     if (request->id)
-        object = object_by_id(container, request->id);
+        object = catalog_by_id(&container->catalog, request->id);
     if (object && object->state == OBJECT_NAMED)
         return object;
     refuse(answer, TSTAGE_NOT_FOUND,
            request->id ? "'%s' in container '%s' has been destroyed"
                        : "nothing is named '%s' in container '%s'",
-           request->name, container->terms.name);
+           request->name, container->entry.terms.name);
     return NULL;
 }
 
@@ -72,7 +52,8 @@ int object_open(struct member *member, const struct shm_request *request, struct
 
 void object_closed(struct member *member, uint64_t id)
 {
-    struct object *object = object_by_id(member->container, id ? id : member->newly_opened);
+    struct object *object =
+        catalog_by_id(&member->container->catalog, id ? id : member->newly_opened);
     if (!object)
         return;
     /* A client removes itself from an object that it knows of. */
@@ -110,23 +91,11 @@ static void set_owner(const struct object *object, uint64_t owner)
     shm_store_release(&object->handle.block->owner, owner);
 }
 
-static bool enter(struct container *container, struct object *object)
-{
-    if (object->state == OBJECT_NAMED &&
-        !tsearch(object->handle.definition.name, &container->names, compare_names))
-        return false;
-    container->object_at[object->handle.id % SHM_OBJECTS] = object;
-    TAILQ_INSERT_TAIL(&container->objects, object, link);
-    return true;
-}
-
 static bool choose_id(struct container *container, uint64_t *id)
 {
-    for (uint32_t tried = 0; tried < 2 * SHM_OBJECTS; tried++) {
-        if (tried == SHM_OBJECTS)
-            upkeep_collect(container);
-        uint32_t index = container->object_cursor++ % SHM_OBJECTS;
-        if (container->object_at[index])
+    for (uint32_t tried = 0; tried < SHM_OBJECTS; tried++) {
+        uint32_t index = container->catalog.cursor++ % SHM_OBJECTS;
+        if (container->catalog.at[index])
             continue;
         uint64_t serial = shm_fetch_add(&container->space.root->object_serial, 1);
         *id = (serial % (SHM_OBJECT_ID_MASK / SHM_OBJECTS) + 1) * SHM_OBJECTS + index;
@@ -138,15 +107,15 @@ static bool choose_id(struct container *container, uint64_t *id)
 static int list_new(struct member *member, struct object *object, struct answer *answer)
 {
     struct container *container = member->container;
-    if (container->removed)
+    if (container->entry.removed)
         return refuse(answer, TSTAGE_NOT_FOUND, "container '%s' has been removed; connect again",
-                      container->terms.name);
+                      container->entry.terms.name);
     if (!choose_id(container, &object->handle.id))
         return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
                       "container '%s' has %d objects, which is the most it can; destroy some, and "
                       "close their handles",
-                      container->terms.name, SHM_OBJECTS);
-    if (!enter(container, object))
+                      container->entry.terms.name, SHM_OBJECTS);
+    if (!catalog_enter(&container->catalog, object))
         return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker is out of memory");
 
     shm_store(&object->handle.shared->id, object->handle.id);
@@ -172,7 +141,7 @@ int object_create(struct member *member, const struct shm_request *request, stru
                       "the broker cannot read the object that was offered");
 
     /* The offer is being repeated if an earlier broker took it and died before it answered. */
-    const struct object *existing = object_by_id(container, offered->handle.id);
+    const struct object *existing = catalog_by_id(&container->catalog, offered->handle.id);
     if (!existing || existing->handle.ref != request->ref)
         existing = current(container, offered->handle.definition.name);
     int status;
@@ -193,7 +162,7 @@ static void mark_destroyed(struct container *container, struct object *object)
     bool has_contents = object->handle.kind->holds_tuples;
     object->state = has_contents ? OBJECT_DESTROYED : OBJECT_EMPTIED;
     if (has_contents)
-        upkeep_request_collection(container);
+        container_request_collection(container);
 }
 
 /* The object may be freed before its destroyer has had an answer, so the slot remembers too. */
@@ -207,7 +176,7 @@ static void credit_destroyer(const struct container *container, const struct obj
 
 static void unname(struct container *container, struct object *object, uint64_t destroyer)
 {
-    tdelete(object->handle.definition.name, &container->names, compare_names);
+    catalog_unname(&container->catalog, object);
     atomic_store(&object->handle.shared->destroyed.bits, destroyer);
     SHM_CRASH_POINT("object.destroyed");
     credit_destroyer(container, object);
@@ -238,13 +207,6 @@ int object_destroy_requested(struct member *member, const struct shm_request *re
     return TSTAGE_OK;
 }
 
-static void forget(struct container *container, struct object *object)
-{
-    container->object_at[object->handle.id % SHM_OBJECTS] = NULL;
-    TAILQ_REMOVE(&container->objects, object, link);
-    free(object);
-}
-
 static bool creator_has_shut_down(const struct container *container, const struct object *object)
 {
     const struct shm_slot *slot = &container->space.root->slots[shm_client_slot(object->creator)];
@@ -272,7 +234,7 @@ void object_review(struct container *container, struct object *object)
     SHM_CRASH_POINT("object.unlisted");
     set_owner(object, 0);
     shm_event_notify(&container->space.root->released);
-    forget(container, object);
+    catalog_forget(&container->catalog, object);
 }
 
 static bool lies_in(const struct shm_block *block, const struct region *region)
@@ -283,7 +245,7 @@ static bool lies_in(const struct shm_block *block, const struct region *region)
 bool objects_lie_in(const struct container *container, const struct region *region)
 {
     const struct object *object;
-    TAILQ_FOREACH (object, &container->objects, link)
+    TAILQ_FOREACH (object, &container->catalog.objects, link)
         if (lies_in(object->handle.block, region) || lies_in(object->value, region))
             return true;
     return false;
@@ -291,7 +253,7 @@ bool objects_lie_in(const struct container *container, const struct region *regi
 
 void objects_review(struct container *container)
 {
-    EACH_SAFELY (struct object, object, &container->objects)
+    EACH_SAFELY (struct object, object, &container->catalog.objects)
         object_review(container, object);
 }
 
@@ -308,8 +270,8 @@ int objects_restore(struct container *container)
             mark_destroyed(container, object);
         bool clashes = object->handle.id % SHM_OBJECTS != index ||
                        (object->state == OBJECT_NAMED &&
-                        object_by_name(container, object->handle.definition.name));
-        if (clashes || !enter(container, object)) {
+                        catalog_by_name(&container->catalog, object->handle.definition.name));
+        if (clashes || !catalog_enter(&container->catalog, object)) {
             free(object);
             return clashes ? EBADMSG : ENOMEM;
         }
@@ -320,21 +282,8 @@ int objects_restore(struct container *container)
 void objects_take_over(struct container *container)
 {
     const struct object *object;
-    TAILQ_FOREACH (object, &container->objects, link) {
+    TAILQ_FOREACH (object, &container->catalog.objects, link) {
         set_owner(object, SHM_OWNER_OBJECT | object->handle.id);
         credit_destroyer(container, object);
     }
-}
-
-static void keep_name(void *name)
-{
-    (void)name;
-}
-
-void objects_free(struct container *container)
-{
-    tdestroy(container->names, keep_name);
-    container->names = NULL;
-    EACH_SAFELY (struct object, object, &container->objects)
-        forget(container, object);
 }

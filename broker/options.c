@@ -1,4 +1,5 @@
-#include "broker.h"
+#include "options.h"
+#include "log.h"
 
 #include <fcntl.h>
 #include <getopt.h>
@@ -70,6 +71,7 @@ static bool parse_private(char *text, struct options *options)
         return give_up("--private is for the library's use");
     options->parent = (pid_t)parent;
     options->private_fd = (int)fd;
+    log_to_starter(options->private_fd);
     return true;
 }
 

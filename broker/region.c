@@ -1,6 +1,4 @@
-/* A region's pages: map, bind, populate, verify, and only then share. The broker faults in every
- * page with a call that reports failure, so no client ever meets a page that cannot be had. */
-#include "broker.h"
+#include "region.h"
 
 #include <device/pages.h>
 #include <shm/heap.h>
@@ -31,9 +29,10 @@ static uint64_t base_page_size(void)
 static int create_memfd(const struct container *container, bool hugetlb)
 {
     struct shm_text label = {""};
-    shm_text_add(&label, "tstage:%s", container->terms.name);
-    unsigned huge_flags = MFD_HUGETLB | (unsigned)__builtin_ctzll(broker.options.huge_page_size)
-                                            << MAP_HUGE_SHIFT;
+    shm_text_add(&label, "tstage:%s", container->entry.terms.name);
+    unsigned huge_flags =
+        MFD_HUGETLB | (unsigned)__builtin_ctzll(container->broker->options.huge_page_size)
+                          << MAP_HUGE_SHIFT;
     return memfd_create(label.text, MFD_CLOEXEC | MFD_ALLOW_SEALING | (hugetlb ? huge_flags : 0));
 }
 
@@ -50,21 +49,21 @@ static struct region *region_new(struct container *container, uint32_t number, i
     region->fd = fd;
     region->bytes = bytes;
     region->node = DEVICE_NODE_UNSEEN;
-    region->kind = hugetlb                                ? PAGE_HUGETLB
-                   : broker.options.pages == PAGES_NORMAL ? PAGE_NORMAL
-                                                          : PAGE_TRANSPARENT;
-    region->page_size = hugetlb                       ? broker.options.huge_page_size
+    region->kind = hugetlb                                            ? PAGE_HUGETLB
+                   : container->broker->options.pages == PAGES_NORMAL ? PAGE_NORMAL
+                                                                      : PAGE_TRANSPARENT;
+    region->page_size = hugetlb                       ? container->broker->options.huge_page_size
                         : region->kind == PAGE_NORMAL ? base_page_size()
                                                       : TRANSPARENT_PAGE;
     container->bytes_mapped += bytes;
-    broker.bytes_mapped += bytes;
+    container->broker->bytes_mapped += bytes;
     return region;
 }
 
-static bool map_and_bind(struct region *region)
+static bool map_and_bind(const struct container *container, struct region *region)
 {
     if (ftruncate(region->fd, (off_t)region->bytes) < 0 ||
-        (!broker.options.store &&
+        (!container->broker->options.store &&
          fcntl(region->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0))
         return false;
     region->base = shm_region_mmap(region->fd, region->bytes);
@@ -85,20 +84,21 @@ static void settle_for_base_pages(struct region *region)
 
 int region_begin(struct container *container, const struct region_plan *plan, struct region **out)
 {
-    int fd = broker.options.store ? store_create_region(container, plan->number)
-                                  : create_memfd(container, plan->hugetlb);
+    int fd = container->broker->options.store
+                 ? store_create_region(&container->broker->store, &container->entry, plan->number)
+                 : create_memfd(container, plan->hugetlb);
     struct region *region =
         fd >= 0 ? region_new(container, plan->number, fd, plan->bytes, plan->hugetlb) : NULL;
     if (!region) {
         int cause = errno;
-        store_erase_region(container, plan->number);
+        store_erase_region(&container->broker->store, &container->entry, plan->number);
         return cause;
     }
     region->place = plan->place;
     region->pools = plan->pools;
     if (shm_place_is_gpu(plan->place))
         settle_for_base_pages(region);
-    if (!map_and_bind(region)) {
+    if (!map_and_bind(container, region)) {
         int cause = errno;
         region_free(container, region, true);
         return cause;
@@ -142,15 +142,15 @@ static void observe(struct region *region, uint64_t bytes)
         region->node = device_node_of_mapping(region->base);
 }
 
-int region_fill_some(struct region *region)
+int region_fill_some(const struct container *container, struct region *region)
 {
     char *start = region->base + region->filled;
     uint64_t bytes = shm_min(shm_max(FILL_STEP, region->page_size), region->bytes - region->filled);
     struct device_visit visit = {.away = false};
     if (!region->bound)
         device_visit_begin(&visit, shm_place_node(region->place));
-    if (region->kind != PAGE_HUGETLB && broker.options.pages != PAGES_NORMAL && !region->on_gpu &&
-        !collapse(start, bytes))
+    if (region->kind != PAGE_HUGETLB && container->broker->options.pages != PAGES_NORMAL &&
+        !region->on_gpu && !collapse(start, bytes))
         settle_for_base_pages(region);
     int cause = populate(start, bytes);
     device_visit_end(&visit);
@@ -180,21 +180,21 @@ static void enter(struct container *container, struct region *region)
 int region_commit(struct container *container, struct region *region)
 {
     enter(container, region);
-    shm_region_format(&container->space, region->number, container->instance, region->place);
+    shm_region_format(&container->space, region->number, container->entry.instance, region->place);
     /* No client can have the root yet, and a file that has its final name must be whole. */
     if (region->number == SHM_ROOT_REGION)
         shm_region_publish(&container->space, region->number, region->place, region->pools);
-    int cause = store_commit_region(container, region->number);
+    int cause = store_commit_region(&container->broker->store, &container->entry, region->number);
     SHM_CRASH_POINT("region.stored");
     if (!cause && region->number != SHM_ROOT_REGION)
         shm_region_publish(&container->space, region->number, region->place, region->pools);
     return cause;
 }
 
-/* Takes the descriptor. Reads the pages, to observe them, and changes nothing. */
 int region_adopt(struct container *container, uint32_t number, int fd, uint64_t bytes)
 {
-    struct region *region = region_new(container, number, fd, bytes, store_is_hugetlb());
+    struct region *region =
+        region_new(container, number, fd, bytes, container->broker->store.is_hugetlb);
     if (!region)
         return errno;
     region->base = shm_region_mmap(fd, bytes);
@@ -228,7 +228,7 @@ void region_free(struct container *container, struct region *region, bool erase)
         munmap(region->base, region->bytes);
     }
     if (erase) {
-        store_erase_region(container, region->number);
+        store_erase_region(&container->broker->store, &container->entry, region->number);
         SHM_CRASH_POINT("region.unlinked");
         /* Clients unmap lazily, so closing would not be enough to give the pages back. */
         fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)region->bytes);
@@ -237,6 +237,6 @@ void region_free(struct container *container, struct region *region, bool erase)
         gpu_free(&region->gpu);
     close(region->fd);
     container->bytes_mapped -= region->bytes;
-    broker.bytes_mapped -= region->bytes;
+    container->broker->bytes_mapped -= region->bytes;
     free(region);
 }

@@ -1,14 +1,25 @@
-/* Who may ask for what. */
-#include "broker.h"
+#include "requests.h"
+#include "admission.h"
+#include "departure.h"
+#include "gpu.h"
+#include "growth.h"
+#include "objects.h"
+#include "removal.h"
+#include "status.h"
+#include "truncation.h"
+#include "upkeep.h"
 
 #include <device/pages.h>
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <unistd.h>
 
+#define MAX_CONTAINERS 1024
 #define DEFAULT_CONTAINER_PREFIX "user-"
 
 static int deny(const struct peer *peer, const char *name, struct answer *answer)
@@ -20,15 +31,16 @@ static int deny(const struct peer *peer, const char *name, struct answer *answer
 }
 
 /* Finds the container that a request names, or the peer's own; *out is NULL if there is none. */
-static int look_up(const struct peer *peer, const struct shm_request *request,
-                   struct container_terms *terms, struct container **out, struct answer *answer)
+static int look_up(struct broker *broker, const struct peer *peer,
+                   const struct shm_request *request, struct container_terms *terms,
+                   struct container **out, struct answer *answer)
 {
     *terms = (struct container_terms){.owner = peer->uid, .group = SHM_NO_ID};
     if (request->name[0])
         memcpy(terms->name, request->name, sizeof(terms->name));
     else
         snprintf(terms->name, sizeof(terms->name), DEFAULT_CONTAINER_PREFIX "%u", peer->uid);
-    *out = container_find(terms->name);
+    *out = container_find(broker, terms->name);
     if (*out)
         return container_admits(*out, peer) ? TSTAGE_OK : deny(peer, terms->name, answer);
 
@@ -45,11 +57,12 @@ static int look_up(const struct peer *peer, const struct shm_request *request,
     return TSTAGE_OK;
 }
 
-static int find_existing(const struct peer *peer, const struct shm_request *request,
-                         struct container **out, struct answer *answer)
+static int find_existing(struct broker *broker, const struct peer *peer,
+                         const struct shm_request *request, struct container **out,
+                         struct answer *answer)
 {
     struct container_terms terms;
-    int status = look_up(peer, request, &terms, out, answer);
+    int status = look_up(broker, peer, request, &terms, out, answer);
     if (status == TSTAGE_OK && !*out)
         return refuse(answer, TSTAGE_NOT_FOUND, "there is no container '%s'", terms.name);
     return status;
@@ -68,31 +81,63 @@ static int check_place(uint32_t place, struct answer *answer)
 static int report_status(const struct connection *connection, const struct shm_request *request,
                          struct answer *answer)
 {
+    struct broker *broker = connection->broker;
     struct container *only = connection->member ? connection->member->container : NULL;
     if (!only && request->name[0] &&
-        find_existing(&connection->peer, request, &only, answer) != TSTAGE_OK)
+        find_existing(broker, &connection->peer, request, &only, answer) != TSTAGE_OK)
         return answer->reply.status;
-    return status_report(&connection->peer, only, answer);
+    return status_report(broker, &connection->peer, only, answer);
 }
 
-static int create_container(const struct peer *peer, const struct shm_request *request,
-                            struct answer *answer)
+static int container_create(struct broker *broker, const struct container_terms *terms,
+                            struct answer *answer, struct container **out)
+{
+    if (broker->container_count >= MAX_CONTAINERS)
+        return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
+                      "the broker has %d containers, which is the most it can; remove some",
+                      MAX_CONTAINERS);
+    uint64_t random[2];
+    struct container *container = getrandom(random, sizeof(random), 0) == sizeof(random)
+                                      ? container_new(broker, terms, random[0] | 1)
+                                      : NULL;
+    if (!container)
+        return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
+                      "the broker cannot create container '%s': %s", terms->name, strerror(errno));
+
+    /* The record comes first, so that no region file is ever without one. */
+    int cause = store_record(&container->broker->store, &container->entry, terms);
+    SHM_CRASH_POINT("container.recorded");
+    if (cause)
+        refuse(answer, TSTAGE_UNAVAILABLE, "the broker cannot record container '%s': %s",
+               terms->name, strerror(cause));
+    if (cause || growth_create_root(container, answer) != TSTAGE_OK) {
+        container_free(container, true);
+        return answer->reply.status;
+    }
+    /* A reference to an object then fits no other container, nor this one made anew. */
+    shm_store(&container->space.root->object_serial, random[1]);
+    *out = container;
+    return TSTAGE_OK;
+}
+
+static int create_container(struct broker *broker, const struct peer *peer,
+                            const struct shm_request *request, struct answer *answer)
 {
     struct container_terms terms;
     struct container *container;
-    if (look_up(peer, request, &terms, &container, answer) != TSTAGE_OK ||
+    if (look_up(broker, peer, request, &terms, &container, answer) != TSTAGE_OK ||
         check_place(request->place, answer) != TSTAGE_OK)
         return answer->reply.status;
     /* It would go in a few seconds, and the outcome must not depend on whether they have passed. */
     if (container && container_is_disposable(container)) {
         container_free(container, true);
-        if (look_up(peer, request, &terms, &container, answer) != TSTAGE_OK)
+        if (look_up(broker, peer, request, &terms, &container, answer) != TSTAGE_OK)
             return answer->reply.status;
     }
     if (request->owner != SHM_NO_ID)
         terms.owner = request->owner;
     else if (container)
-        terms.owner = container->terms.owner;
+        terms.owner = container->entry.terms.owner;
     if (peer->uid != 0 && terms.owner != peer->uid)
         return refuse(answer, TSTAGE_PERMISSION_DENIED,
                       "only root may create container '%s' for another user", terms.name);
@@ -104,9 +149,9 @@ static int create_container(const struct peer *peer, const struct shm_request *r
     terms.place = request->place;
     terms.kept = true;
     if (!container)
-        return container_create(&terms, answer, &container);
+        return container_create(broker, &terms, answer, &container);
 
-    const struct container_terms *has = &container->terms;
+    const struct container_terms *has = &container->entry.terms;
     if (has->owner != terms.owner || has->group != terms.group || has->quota != terms.quota ||
         has->place != terms.place)
         return refuse(answer, TSTAGE_ALREADY_EXISTS,
@@ -117,23 +162,24 @@ static int create_container(const struct peer *peer, const struct shm_request *r
                       device_name(device_of_node(shm_place_node(has->place))));
     if (container_is_damaged(container))
         return container_refuse_damaged(container, answer);
-    int cause = store_record(container, &terms);
+    int cause = store_record(&container->broker->store, &container->entry, &terms);
     if (cause)
         return refuse(answer, TSTAGE_UNAVAILABLE, "the broker cannot record container '%s': %s",
                       terms.name, strerror(cause));
-    container->terms.kept = true;
+    container->entry.terms.kept = true;
     return TSTAGE_OK;
 }
 
-static int remove_container(const struct peer *peer, const struct shm_request *request,
-                            struct answer *answer)
+static int remove_container(struct broker *broker, const struct peer *peer,
+                            const struct shm_request *request, struct answer *answer)
 {
     struct container *container;
-    if (find_existing(peer, request, &container, answer) != TSTAGE_OK)
+    if (find_existing(broker, peer, request, &container, answer) != TSTAGE_OK)
         return answer->reply.status;
-    if (peer->uid != 0 && peer->uid != container->terms.owner)
+    if (peer->uid != 0 && peer->uid != container->entry.terms.owner)
         return refuse(answer, TSTAGE_PERMISSION_DENIED,
-                      "only its owner or root may remove container '%s'", container->terms.name);
+                      "only its owner or root may remove container '%s'",
+                      container->entry.terms.name);
     container_remove(container);
     return TSTAGE_OK;
 }
@@ -141,16 +187,17 @@ static int remove_container(const struct peer *peer, const struct shm_request *r
 static int attach(struct connection *connection, const struct shm_request *request, int *pidfd,
                   struct answer *answer)
 {
+    struct broker *broker = connection->broker;
     struct container_terms terms;
     struct container *container;
-    if (look_up(&connection->peer, request, &terms, &container, answer) != TSTAGE_OK ||
+    if (look_up(broker, &connection->peer, request, &terms, &container, answer) != TSTAGE_OK ||
         check_place(request->place, answer) != TSTAGE_OK)
         return answer->reply.status;
-    if (request->instance && (!container || container->instance != request->instance))
+    if (request->instance && (!container || container->entry.instance != request->instance))
         return refuse(answer, TSTAGE_UNAVAILABLE,
                       "the container '%s' that this client was attached to is gone; connect again",
                       terms.name);
-    if (!container && container_create(&terms, answer, &container) != TSTAGE_OK)
+    if (!container && container_create(broker, &terms, answer, &container) != TSTAGE_OK)
         return answer->reply.status;
     container_inspect_files(container);
     if (container_is_damaged(container))
@@ -189,6 +236,8 @@ static int serve_member(struct member *member, const struct shm_request *request
     case SHM_ASK_OPEN:
         return object_open(member, request, answer);
     case SHM_ASK_CREATE:
+        if (container->catalog.count == SHM_OBJECTS)
+            upkeep_collect(container);
         return object_create(member, request, answer);
     default:
         return object_destroy_requested(member, request, answer);
@@ -210,8 +259,9 @@ static void take_notice(struct member *member, const struct shm_request *request
 static int serve(struct connection *connection, const struct shm_request *request, int *pidfd,
                  struct answer *answer)
 {
+    struct broker *broker = connection->broker;
     const struct peer *peer = &connection->peer;
-    if (peer->uid != geteuid() && peer->uid != 0 && !peer_in_group(peer, broker.options.group))
+    if (peer->uid != geteuid() && peer->uid != 0 && !peer_in_group(peer, broker->options.group))
         return refuse(answer, TSTAGE_PERMISSION_DENIED,
                       "this broker is user %u's and is not open to user %u. Start your own, or "
                       "have it run with --group",
@@ -222,9 +272,9 @@ static int serve(struct connection *connection, const struct shm_request *reques
         return serve_member(connection->member, request, answer);
     switch (request->type) {
     case SHM_ASK_CREATE_CONTAINER:
-        return create_container(peer, request, answer);
+        return create_container(broker, peer, request, answer);
     case SHM_ASK_REMOVE_CONTAINER:
-        return remove_container(peer, request, answer);
+        return remove_container(broker, peer, request, answer);
     default:
         return attach(connection, request, pidfd, answer);
     }

@@ -1,6 +1,8 @@
-/* Taking over from an earlier broker, whose clients may be handing off all the while. A container
- * is examined before anything in it is written, so one that is refused stays as it was found. */
-#include "broker.h"
+#include "restore.h"
+#include "departure.h"
+#include "log.h"
+#include "objects.h"
+#include "removal.h"
 
 #include <shm/heap.h>
 #include <shm/recovery.h>
@@ -14,16 +16,10 @@
 #define POLL_INTERVAL (2 * SHM_SECOND)
 #define POLL_INTERVAL_UNWATCHED (50 * SHM_MS)
 
-static struct watch closes = {.fd = -1};
-static int64_t poll_at = SHM_NEVER;
-
-/* An errno that says nothing about the files, so no container is refused for it. */
-static int shortage;
-
-static void note_shortage(int cause)
+static void note_shortage(struct restore *restore, int cause)
 {
     if (cause == ENOMEM || cause == EMFILE || cause == ENFILE)
-        shortage = cause;
+        restore->shortage = cause;
 }
 
 static void leave_alone(const struct store_file *file)
@@ -33,34 +29,38 @@ static void leave_alone(const struct store_file *file)
 }
 
 /* Without this, a container whose regions are all unknown would pass for one that has none. */
-static void account_for_unknown(const struct store_file *file)
+static void account_for_unknown(const struct store_file *file, void *context)
 {
-    struct container *container = container_by_instance(file->instance);
+    struct restore *restore = context;
+    struct container *container = container_by_instance(restore->broker, file->instance);
     if (container && !container->refusal && TAILQ_EMPTY(&container->regions))
         container->refusal = "its files are not of a kind that this release knows";
     leave_alone(file);
 }
 
-static void finish_removal(const struct store_file *file)
+static void finish_removal(const struct store_file *file, void *context)
 {
-    store_finish_removal(file->instance);
+    struct restore *restore = context;
+    store_finish_removal(&restore->broker->store, file->instance);
 }
 
-static void read_record(const struct store_file *file)
+static void read_record(const struct store_file *file, void *context)
 {
-    if (container_by_instance(file->instance) || container_find(file->terms.name))
+    struct restore *restore = context;
+    if (container_by_instance(restore->broker, file->instance) ||
+        container_find(restore->broker, file->terms.name))
         leave_alone(file);
-    else if (!container_new(&file->terms, file->instance))
-        shortage = ENOMEM;
+    else if (!container_new(restore->broker, &file->terms, file->instance))
+        restore->shortage = ENOMEM;
 }
 
 /* Reads the file before it is mapped, when it being short is not yet a signal. */
-static const char *header_problem(int fd, const struct store_file *file)
+static const char *header_problem(struct restore *restore, int fd, const struct store_file *file)
 {
     struct shm_region_header header;
     uint64_t smallest = file->region == SHM_ROOT_REGION ? sizeof(struct shm_root) : sizeof(header);
     ssize_t length = pread(fd, &header, sizeof(header), 0);
-    note_shortage(length < 0 ? errno : 0);
+    note_shortage(restore, length < 0 ? errno : 0);
     if (length != sizeof(header) || shm_load(&header.magic) != SHM_MAGIC)
         return "a region file has no header";
     if (shm_load(&header.version) != SHM_LAYOUT_VERSION)
@@ -78,16 +78,17 @@ static const char *header_problem(int fd, const struct store_file *file)
     return NULL;
 }
 
-static void map_region(const struct store_file *file)
+static void map_region(const struct store_file *file, void *context)
 {
-    struct container *container = container_by_instance(file->instance);
+    struct restore *restore = context;
+    struct container *container = container_by_instance(restore->broker, file->instance);
     if (!container)
         leave_alone(file);
     if (!container || container->refusal)
         return;
-    int fd = store_open_file(file->name);
+    int fd = store_open_file(&restore->broker->store, file->name);
     int cause = fd < 0 ? errno : 0;
-    container->refusal = fd < 0 ? NULL : header_problem(fd, file);
+    container->refusal = fd < 0 ? NULL : header_problem(restore, fd, file);
     if (atomic_load(&container->space.mappings[file->region % SHM_REGIONS].number))
         container->refusal = "two region files have one index";
     if (fd >= 0 && container->refusal)
@@ -96,14 +97,15 @@ static void map_region(const struct store_file *file)
         cause = region_adopt(container, file->region, fd, file->bytes);
     if (cause)
         container->refusal = "a region file cannot be opened and mapped";
-    note_shortage(cause);
+    note_shortage(restore, cause);
 }
 
-static void discard_unfinished(const struct store_file *file)
+static void discard_unfinished(const struct store_file *file, void *context)
 {
-    const struct container *container = container_by_instance(file->instance);
+    struct restore *restore = context;
+    const struct container *container = container_by_instance(restore->broker, file->instance);
     if (container && !container->refusal)
-        store_unlink(file);
+        store_unlink(&restore->broker->store, file);
 }
 
 static void remember_block(struct shm_op *op, struct shm_block *block, void *last)
@@ -132,7 +134,7 @@ static bool heap_is_sound(struct container *container, uint32_t number)
     return false;
 }
 
-static const char *examine(struct container *container)
+static const char *examine(struct restore *restore, struct container *container)
 {
     const struct shm_root *root = container->space.root;
     if (!root)
@@ -158,22 +160,22 @@ static const char *examine(struct container *container)
             return "its list of clients has been overwritten";
     }
     int cause = objects_restore(container);
-    note_shortage(cause);
+    note_shortage(restore, cause);
     return cause ? "one of its objects has been overwritten" : NULL;
 }
 
 static void refuse_container(struct container *container)
 {
-    objects_free(container);
+    catalog_free(&container->catalog);
     EACH_SAFELY (struct region, region, &container->regions)
         region_free(container, region, false);
     container->space.root = NULL;
     container->collect_at = SHM_NEVER;
-    note("container '%s' was not adopted, and its files are untouched: %s", container->terms.name,
-         container->refusal);
+    note("container '%s' was not adopted, and its files are untouched: %s",
+         container->entry.terms.name, container->refusal);
 }
 
-static void take_over(struct container *container)
+static void take_over(struct restore *restore, struct container *container)
 {
     struct shm_root *root = container->space.root;
     struct shm_op op;
@@ -183,10 +185,10 @@ static void take_over(struct container *container)
     container_succeeded(container, shm_recover_updates(&op, SHM_BROKER));
     objects_take_over(container);
     const struct object *object;
-    TAILQ_FOREACH (object, &container->objects, link)
+    TAILQ_FOREACH (object, &container->catalog.objects, link)
         shm_recover_object(&object->handle, SHM_BROKER);
     shm_set_add(&container->dead_slots, shm_client_slot(SHM_BROKER));
-    upkeep_request_collection(container);
+    container_request_collection(container);
 
     for (uint32_t index = 0; index < SHM_REGIONS; index++)
         container->last_number[index] =
@@ -209,7 +211,7 @@ static void take_over(struct container *container)
         struct member *member =
             generation ? member_new(container, generation << SHM_SLOT_BITS | slot) : NULL;
         if (generation && !member)
-            shortage = ENOMEM;
+            restore->shortage = ENOMEM;
         if (member) {
             member->pid = (pid_t)(shm_load(&root->slots[slot].pid) & INT32_MAX);
             container->inherited_members++;
@@ -219,45 +221,49 @@ static void take_over(struct container *container)
 
 static void file_closed(struct watch *watch)
 {
+    struct restore *restore = OWNER_OF(watch, struct restore, closes);
     char events[4096];
     if (read(watch->fd, events, sizeof(events)) > 0)
-        poll_at = shm_earlier(poll_at, shm_now() + POLL_AFTER_CLOSE);
+        restore->poll_at = shm_earlier(restore->poll_at, shm_now() + POLL_AFTER_CLOSE);
 }
 
-bool restore_containers(void)
+bool restore_containers(struct restore *restore, struct broker *broker)
 {
-    if (!broker.options.store)
+    *restore = (struct restore){.broker = broker, .closes.fd = -1, .poll_at = SHM_NEVER};
+    if (!broker->options.store)
         return true;
-    shortage = 0;
-    if (!store_scan(STORE_TOMBSTONE, finish_removal) || !store_scan(STORE_RECORD, read_record) ||
-        !store_scan(STORE_REGION, map_region) || !store_scan(STORE_UNKNOWN, account_for_unknown))
+    if (!store_scan(&broker->store, STORE_TOMBSTONE, finish_removal, restore) ||
+        !store_scan(&broker->store, STORE_RECORD, read_record, restore) ||
+        !store_scan(&broker->store, STORE_REGION, map_region, restore) ||
+        !store_scan(&broker->store, STORE_UNKNOWN, account_for_unknown, restore))
         return false;
 
-    EACH_SAFELY (struct container, container, &broker.containers) {
+    EACH_SAFELY (struct container, container, &broker->containers) {
         bool record_alone = !container->refusal && TAILQ_EMPTY(&container->regions);
         if (!container->refusal && !record_alone)
-            container->refusal = examine(container);
-        if (shortage)
+            container->refusal = examine(restore, container);
+        if (restore->shortage)
             break;
         if (record_alone) {
-            note("container '%s' has no region file, and is dropped", container->terms.name);
+            note("container '%s' has no region file, and is dropped", container->entry.terms.name);
             container_free(container, true);
         } else if (container->refusal) {
             refuse_container(container);
         } else {
-            take_over(container);
+            take_over(restore, container);
         }
     }
-    if (shortage)
+    if (restore->shortage)
         return give_up("cannot adopt the regions in %s, which are left for the next try: %s",
-                       shm_quote(broker.options.store).text, strerror(shortage));
-    if (!store_scan(STORE_UNFINISHED, discard_unfinished))
+                       shm_quote(broker->options.store).text, strerror(restore->shortage));
+    if (!store_scan(&broker->store, STORE_UNFINISHED, discard_unfinished, restore))
         return false;
-    watch_start(&closes, store_watch_for_closes(), file_closed);
-    poll_at = 0;
-    restore_poll_members(shm_now());
+    watch_start(&broker->loop, &restore->closes, store_watch_for_closes(&broker->store),
+                file_closed);
+    restore->poll_at = 0;
+    restore_poll_members(restore, shm_now());
     /* Burying the last broker's clients does not make this one idle. */
-    broker.stopping = false;
+    broker->loop.stopping = false;
     return true;
 }
 
@@ -267,25 +273,26 @@ static void poll_member(struct member *member)
 {
     uint32_t slot = shm_client_slot(member->id);
     const shm_word *pid = &member->container->space.root->slots[slot].pid;
-    if (!store_is_present(member->container, slot))
+    if (!store_is_present(region_find(member->container, SHM_ROOT_REGION)->fd, slot))
         member_depart(member, shm_load(pid) & SHM_SAID_GOODBYE);
 }
 
-int64_t restore_poll_members(int64_t now)
+int64_t restore_poll_members(struct restore *restore, int64_t now)
 {
-    if (now < poll_at)
-        return poll_at;
+    if (now < restore->poll_at)
+        return restore->poll_at;
     bool any_left = false;
     struct container *container;
-    EACH_CONTAINER (container) {
+    EACH_CONTAINER (container, restore->broker) {
         EACH_SAFELY (struct member, member, &container->members)
             if (!member->connection)
                 poll_member(member);
         any_left |= container->inherited_members > 0;
     }
-    poll_at =
-        !any_left ? SHM_NEVER : now + (closes.fd >= 0 ? POLL_INTERVAL : POLL_INTERVAL_UNWATCHED);
+    restore->poll_at =
+        !any_left ? SHM_NEVER
+                  : now + (restore->closes.fd >= 0 ? POLL_INTERVAL : POLL_INTERVAL_UNWATCHED);
     if (!any_left)
-        watch_close(&closes);
-    return poll_at;
+        watch_close(&restore->closes);
+    return restore->poll_at;
 }

@@ -1,5 +1,8 @@
-/* The document that docs/status.md describes. */
-#include "broker.h"
+#include "status.h"
+#include "gpu.h"
+#include "host.h"
+#include "member.h"
+#include "usage.h"
 
 #include <shm/waits.h>
 
@@ -71,7 +74,7 @@ static void gather_waiters(struct report *report)
             shm_set_add(&report->short_of_memory, shm_client_slot(waiter.client));
             continue;
         }
-        const struct object *object = object_by_id(report->container, waiter.object);
+        const struct object *object = catalog_by_id(&report->container->catalog, waiter.object);
         if (!object || object->state != OBJECT_NAMED)
             continue;
         json_t **list = &report->waiters_of[waiter.object % SHM_OBJECTS];
@@ -154,7 +157,7 @@ static json_t *describe_object(struct report *report, const struct shm_handle *o
     json_t *waiters = report->waiters_of[object->id % SHM_OBJECTS];
     report->waiters_of[object->id % SHM_OBJECTS] = NULL;
     json_t *entry = json_pack(
-        "{ss ss ss so ss sb so so}", "container", report->container->terms.name, "name",
+        "{ss ss ss so ss sb so so}", "container", report->container->entry.terms.name, "name",
         definition->name, "kind", object->kind->name, "id", count(object->id), "device",
         definition->device, "ephemeral", (definition->flags & TSTAGE_EPHEMERAL) != 0, "open_by",
         clients_in(report, &object->shared->open_by), "waiters", waiters ? waiters : json_array());
@@ -179,8 +182,8 @@ static json_t *describe_object(struct report *report, const struct shm_handle *o
 static json_t *describe_region(const struct container *container, const struct region *region)
 {
     static const char *const kinds[] = {"hugetlb", "transparent", "normal"};
-    return json_pack("{ss so so ss so si ss so*}", "container", container->terms.name, "number",
-                     count(region->number), "bytes", count(region->bytes), "pages",
+    return json_pack("{ss so so ss so si ss so*}", "container", container->entry.terms.name,
+                     "number", count(region->number), "bytes", count(region->bytes), "pages",
                      kinds[region->kind], "page_size", count(region->page_size), "node",
                      region->node, "device", gpu_place_name(container, region->place), "gpu_bytes",
                      region->on_gpu ? count(region->bytes * SHM_GPU_SCALE) : NULL);
@@ -193,9 +196,9 @@ static json_t *describe_member(const struct report *report, const struct member 
                              ? member->gpu_device
                              : device_name(device_of_node(shm_place_node(member->place)));
     return json_pack("{ss so si so ss ss ss so so sb sb so}", "container",
-                     report->container->terms.name, "id", count(member->id), "pid", member->pid,
-                     "uid", count(member->uid), "command", member->command, "device", device,
-                     "cpus", host_cpus_of(member->pid).text, "connected_s",
+                     report->container->entry.terms.name, "id", count(member->id), "pid",
+                     member->pid, "uid", count(member->uid), "command", member->command, "device",
+                     device, "cpus", host_cpus_of(member->pid).text, "connected_s",
                      seconds(report->now - member->attached_at), "bytes_held",
                      count(report->usage->by_slot[slot]), "waiting_for_memory",
                      shm_set_has(&report->short_of_memory, slot), "uses_gpu", member->uses_gpu,
@@ -209,7 +212,7 @@ static void describe_container(struct report *report, struct container *containe
     report->bytes_in_use += report->usage->total;
     report->bytes_mapped += container->bytes_mapped;
     bool damaged = container_is_damaged(container);
-    const struct container_terms *terms = &container->terms;
+    const struct container_terms *terms = &container->entry.terms;
     const struct shm_root *root = container->space.root;
     json_array_append_new(
         report->containers,
@@ -234,24 +237,26 @@ static void describe_container(struct report *report, struct container *containe
     }
     TAILQ_FOREACH (region, &container->regions, link)
         json_array_append_new(report->regions, describe_region(container, region));
-    TAILQ_FOREACH (object, &container->objects, link)
+    TAILQ_FOREACH (object, &container->catalog.objects, link)
         if (object->state == OBJECT_NAMED && !damaged)
             json_array_append_new(report->objects, describe_object(report, &object->handle));
 }
 
-static json_t *describe_broker(int64_t now)
+static json_t *describe_broker(const struct broker *broker, int64_t now)
 {
     static const char *const policies[] = {"auto", "huge", "normal"};
-    const struct options *options = &broker.options;
+    const struct options *options = &broker->options;
     /* A path need not be UTF-8, as JSON must. */
     json_t *socket = json_string(options->socket);
     return json_pack("{ss si so so so ss so}", "version", TSTAGE_VERSION, "pid", getpid(), "socket",
                      socket ? socket : json_string(shm_quote(options->socket).text), "uptime_s",
-                     seconds(now - broker.started_at), "max_memory", count(options->max_memory),
-                     "pages", policies[options->pages], "bytes_mapped", count(broker.bytes_mapped));
+                     seconds(now - broker->started_at), "max_memory", count(options->max_memory),
+                     "pages", policies[options->pages], "bytes_mapped",
+                     count(broker->bytes_mapped));
 }
 
-int status_report(const struct peer *peer, struct container *only, struct answer *answer)
+int status_report(struct broker *broker, const struct peer *peer, struct container *only,
+                  struct answer *answer)
 {
     static struct report report;
     lacked_memory = false;
@@ -263,15 +268,16 @@ int status_report(const struct peer *peer, struct container *only, struct answer
     report.objects = json_array();
     report.clients = json_array();
     struct container *container;
-    EACH_CONTAINER (container)
-        if (only ? container == only : !container->removed && container_admits(container, peer))
+    EACH_CONTAINER (container, broker)
+        if (only ? container == only
+                 : !container->entry.removed && container_admits(container, peer))
             describe_container(&report, container);
 
     json_t *document =
-        json_pack("{so so so so so so so}", "broker", describe_broker(report.now), "bytes_in_use",
-                  count(report.bytes_in_use), "bytes_mapped", count(report.bytes_mapped),
-                  "containers", report.containers, "regions", report.regions, "objects",
-                  report.objects, "clients", report.clients);
+        json_pack("{so so so so so so so}", "broker", describe_broker(broker, report.now),
+                  "bytes_in_use", count(report.bytes_in_use), "bytes_mapped",
+                  count(report.bytes_mapped), "containers", report.containers, "regions",
+                  report.regions, "objects", report.objects, "clients", report.clients);
     char *text = json_dumps(document, JSON_COMPACT | JSON_REAL_PRECISION(12));
     json_decref(document);
 

@@ -1,9 +1,6 @@
-/* The --hugetlbfs folder; docs/region-files.md describes its files. Without that option, every
- * function here that writes succeeds and does nothing.
- *
- * A container's terms decide who may open it, so they cannot live in a region that its clients
- * write. They are the name of an empty file, which costs no huge page and appears atomically. */
-#include "broker.h"
+#include "store.h"
+#include "file_lock.h"
+#include "log.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -24,44 +21,37 @@
 #define REMOVED "removed"
 #define UNFINISHED ".new"
 
-static int folder = -1;
-static bool is_hugetlb;
-
-bool store_open(void)
+bool store_open(struct store *store, struct options *options)
 {
-    struct options *options = &broker.options;
+    *store = (struct store){.path = options->store, .folder = -1};
     if (!options->store)
         return true;
     struct shm_text path = shm_quote(options->store);
     struct statfs system;
-    folder = open(options->store, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder < 0 || fstatfs(folder, &system) < 0 || faccessat(folder, ".", W_OK, AT_EACCESS) < 0)
+    store->folder = open(options->store, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (store->folder < 0 || fstatfs(store->folder, &system) < 0 ||
+        faccessat(store->folder, ".", W_OK, AT_EACCESS) < 0)
         return give_up("--hugetlbfs: cannot use %s: %s", path.text, strerror(errno));
-    int cause = lock_from_predecessor(folder, NULL);
+    int cause = lock_from_predecessor(store->folder, NULL, NULL);
     if (cause == EWOULDBLOCK)
         return give_up("--hugetlbfs: another broker is using %s", path.text);
     if (cause)
         return give_up("--hugetlbfs: cannot lock %s: %s", path.text, strerror(cause));
 
-    is_hugetlb = system.f_type == HUGETLBFS_MAGIC;
-    if (!is_hugetlb && system.f_type != TMPFS_MAGIC)
+    store->is_hugetlb = system.f_type == HUGETLBFS_MAGIC;
+    if (!store->is_hugetlb && system.f_type != TMPFS_MAGIC)
         return give_up("--hugetlbfs: %s is on neither hugetlbfs nor tmpfs; mount one there",
                        path.text);
-    if (options->pages == (is_hugetlb ? PAGES_NORMAL : PAGES_HUGE))
-        return give_up("--pages %s: %s is on %s", is_hugetlb ? "normal" : "huge", path.text,
-                       is_hugetlb ? "hugetlbfs" : "tmpfs");
-    if (is_hugetlb && options->huge_page_size &&
+    if (options->pages == (store->is_hugetlb ? PAGES_NORMAL : PAGES_HUGE))
+        return give_up("--pages %s: %s is on %s", store->is_hugetlb ? "normal" : "huge", path.text,
+                       store->is_hugetlb ? "hugetlbfs" : "tmpfs");
+    if (store->is_hugetlb && options->huge_page_size &&
         options->huge_page_size != (uint64_t)system.f_bsize)
         return give_up("--page-size: %s is mounted with pages of %s", path.text,
                        shm_bytes_text((uint64_t)system.f_bsize).text);
-    if (is_hugetlb)
+    if (store->is_hugetlb)
         options->huge_page_size = (uint64_t)system.f_bsize;
     return true;
-}
-
-bool store_is_hugetlb(void)
-{
-    return is_hugetlb;
 }
 
 static struct shm_text prefix_of(uint64_t instance)
@@ -71,10 +61,10 @@ static struct shm_text prefix_of(uint64_t instance)
     return name;
 }
 
-static struct shm_text region_name(const struct container *container, uint32_t number,
+static struct shm_text region_name(const struct store_entry *entry, uint32_t number,
                                    const char *suffix)
 {
-    struct shm_text name = prefix_of(container->instance);
+    struct shm_text name = prefix_of(entry->instance);
     shm_text_add(&name, REGION "%" PRIu32 "%s", number, suffix);
     return name;
 }
@@ -89,50 +79,51 @@ static struct shm_text record_name(uint64_t instance, const struct container_ter
     return name;
 }
 
-static int create(const char *name)
+static int create(const struct store *store, const char *name)
 {
-    return openat(folder, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    return openat(store->folder, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 }
 
-int store_open_file(const char *name)
+int store_open_file(const struct store *store, const char *name)
 {
-    return openat(folder, name, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    return openat(store->folder, name, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
 }
 
 /* The next broker is not to find a removed container, so its files have no names. */
-int store_create_region(const struct container *container, uint32_t number)
+int store_create_region(const struct store *store, const struct store_entry *entry, uint32_t number)
 {
-    return container->removed ? openat(folder, ".", O_RDWR | O_TMPFILE | O_CLOEXEC, 0600)
-                              : create(region_name(container, number, UNFINISHED).text);
+    return entry->removed ? openat(store->folder, ".", O_RDWR | O_TMPFILE | O_CLOEXEC, 0600)
+                          : create(store, region_name(entry, number, UNFINISHED).text);
 }
 
-int store_commit_region(const struct container *container, uint32_t number)
+int store_commit_region(const struct store *store, const struct store_entry *entry, uint32_t number)
 {
-    if (folder < 0 || container->removed)
+    if (store->folder < 0 || entry->removed)
         return 0;
-    return renameat(folder, region_name(container, number, UNFINISHED).text, folder,
-                    region_name(container, number, "").text) < 0
+    return renameat(store->folder, region_name(entry, number, UNFINISHED).text, store->folder,
+                    region_name(entry, number, "").text) < 0
                ? errno
                : 0;
 }
 
-void store_erase_region(const struct container *container, uint32_t number)
+void store_erase_region(const struct store *store, const struct store_entry *entry, uint32_t number)
 {
-    if (folder < 0)
+    if (store->folder < 0)
         return;
-    unlinkat(folder, region_name(container, number, "").text, 0);
-    unlinkat(folder, region_name(container, number, UNFINISHED).text, 0);
+    unlinkat(store->folder, region_name(entry, number, "").text, 0);
+    unlinkat(store->folder, region_name(entry, number, UNFINISHED).text, 0);
 }
 
-int store_record(const struct container *container, const struct container_terms *terms)
+int store_record(const struct store *store, const struct store_entry *entry,
+                 const struct container_terms *terms)
 {
-    if (folder < 0)
+    if (store->folder < 0)
         return 0;
-    struct shm_text name = record_name(container->instance, terms);
-    if (renameat(folder, record_name(container->instance, &container->terms).text, folder,
+    struct shm_text name = record_name(entry->instance, terms);
+    if (renameat(store->folder, record_name(entry->instance, &entry->terms).text, store->folder,
                  name.text) == 0)
         return 0;
-    int fd = errno == ENOENT ? create(name.text) : -1;
+    int fd = errno == ENOENT ? create(store, name.text) : -1;
     return fd < 0 || close(fd) < 0 ? errno : 0;
 }
 
@@ -143,9 +134,11 @@ static const char *after(const char *text, const char *prefix)
 }
 
 /* Returns 0 or an errno, as `visit` does. */
-static int each_name(int (*visit)(const char *name, void *context), void *context)
+static int each_name(const struct store *store,
+                     int (*visit)(const struct store *store, const char *name, void *context),
+                     void *context)
 {
-    int fd = openat(folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int fd = openat(store->folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *listing = fd >= 0 ? fdopendir(fd) : NULL;
     int cause = listing ? 0 : errno;
     if (!listing) {
@@ -157,62 +150,39 @@ static int each_name(int (*visit)(const char *name, void *context), void *contex
     do {
         errno = 0;
         entry = readdir(listing);
-        cause = !entry ? errno : after(entry->d_name, PREFIX) ? visit(entry->d_name, context) : 0;
+        cause = !entry                         ? errno
+                : after(entry->d_name, PREFIX) ? visit(store, entry->d_name, context)
+                                               : 0;
     } while (entry && !cause);
     closedir(listing);
     return cause;
 }
 
-static int unlink_with_prefix(const char *name, void *prefix)
+static int unlink_with_prefix(const struct store *store, const char *name, void *prefix)
 {
     if (after(name, prefix))
-        unlinkat(folder, name, 0);
+        unlinkat(store->folder, name, 0);
     return 0;
 }
 
-void store_finish_removal(uint64_t instance)
+void store_finish_removal(const struct store *store, uint64_t instance)
 {
+    if (store->folder < 0)
+        return;
     struct shm_text regions = prefix_of(instance);
     struct shm_text tombstone = regions;
     shm_text_add(&regions, REGION);
     shm_text_add(&tombstone, REMOVED);
-    if (each_name(unlink_with_prefix, regions.text) == 0)
-        unlinkat(folder, tombstone.text, 0);
+    if (each_name(store, unlink_with_prefix, regions.text) == 0)
+        unlinkat(store->folder, tombstone.text, 0);
 }
 
-void store_erase_container(const struct container *container)
+int store_open_presence(const struct store *store, const struct store_entry *entry, uint32_t slot)
 {
-    if (folder < 0)
-        return;
-    /* The rename is the commit: a broker that finds this file finishes the removal. */
-    struct shm_text tombstone = prefix_of(container->instance);
-    shm_text_add(&tombstone, REMOVED);
-    struct shm_text record = record_name(container->instance, &container->terms);
-    if (renameat(folder, record.text, folder, tombstone.text) < 0)
-        unlinkat(folder, record.text, 0);
-    SHM_CRASH_POINT("container.unrecorded");
-    /* Listing the folder takes time in proportion to all containers, so it is kept for files that
-     * the broker may not know of: refused ones, and one that is being filled for a member. */
-    if (container->refusal || !TAILQ_EMPTY(&container->members)) {
-        store_finish_removal(container->instance);
-        return;
-    }
-    const struct region *region;
-    TAILQ_FOREACH (region, &container->regions, link)
-        store_erase_region(container, region->number);
-    /* A creation may have been interrupted. */
-    store_erase_region(container, SHM_ROOT_REGION);
-    unlinkat(folder, tombstone.text, 0);
-}
-
-/* A client proves to a later broker that it lives by keeping this descriptor, which locks its
- * slot's byte of the root's file. The kernel drops the lock at its exit or exec. */
-int store_open_presence(const struct container *container, uint32_t slot)
-{
-    if (folder < 0)
+    if (store->folder < 0)
         return -1;
     struct flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = slot, .l_len = 1};
-    int fd = openat(folder, region_name(container, SHM_ROOT_REGION, "").text,
+    int fd = openat(store->folder, region_name(entry, SHM_ROOT_REGION, "").text,
                     O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
     if (fd >= 0 && fcntl(fd, F_OFD_SETLK, &lock) < 0) {
         close(fd);
@@ -221,17 +191,16 @@ int store_open_presence(const struct container *container, uint32_t slot)
     return fd;
 }
 
-bool store_is_present(const struct container *container, uint32_t slot)
+bool store_is_present(int root_fd, uint32_t slot)
 {
     struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = slot, .l_len = 1};
-    return fcntl(region_find(container, SHM_ROOT_REGION)->fd, F_OFD_GETLK, &lock) < 0 ||
-           lock.l_type != F_UNLCK;
+    return fcntl(root_fd, F_OFD_GETLK, &lock) < 0 || lock.l_type != F_UNLCK;
 }
 
-int store_watch_for_closes(void)
+int store_watch_for_closes(const struct store *store)
 {
     int fd = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
-    if (fd >= 0 && inotify_add_watch(fd, broker.options.store, IN_CLOSE) < 0) {
+    if (fd >= 0 && inotify_add_watch(fd, store->path, IN_CLOSE) < 0) {
         close(fd);
         return -1;
     }
@@ -259,7 +228,8 @@ static bool parse_record(const char *fields, struct store_file *file)
 
 struct scan {
     enum store_file_kind kind;
-    void (*visit)(const struct store_file *file);
+    store_visitor *visit;
+    void *context;
 };
 
 static enum store_file_kind classify(struct store_file *file, const struct stat *info)
@@ -288,26 +258,47 @@ static enum store_file_kind classify(struct store_file *file, const struct stat 
                                              : STORE_UNKNOWN;
 }
 
-static int scan_name(const char *name, void *context)
+static int scan_name(const struct store *store, const char *name, void *context)
 {
     const struct scan *scan = context;
     struct store_file file = {.name = name};
     struct stat info;
-    if (fstatat(folder, name, &info, AT_SYMLINK_NOFOLLOW) < 0)
+    if (fstatat(store->folder, name, &info, AT_SYMLINK_NOFOLLOW) < 0)
         return errno == ENOENT ? 0 : errno;
     if (classify(&file, &info) == scan->kind)
-        scan->visit(&file);
+        scan->visit(&file, scan->context);
     return 0;
 }
 
-bool store_scan(enum store_file_kind kind, void (*visit)(const struct store_file *file))
+bool store_scan(const struct store *store, enum store_file_kind kind, store_visitor *visit,
+                void *context)
 {
-    struct scan scan = {kind, visit};
-    int cause = each_name(scan_name, &scan);
+    struct scan scan = {kind, visit, context};
+    int cause = each_name(store, scan_name, &scan);
     return !cause || give_up("--hugetlbfs: cannot list the folder: %s", strerror(cause));
 }
 
-void store_unlink(const struct store_file *file)
+void store_unlink(const struct store *store, const struct store_file *file)
 {
-    unlinkat(folder, file->name, 0);
+    unlinkat(store->folder, file->name, 0);
+}
+
+void store_begin_removal(const struct store *store, const struct store_entry *entry)
+{
+    if (store->folder < 0)
+        return;
+    struct shm_text tombstone = prefix_of(entry->instance);
+    shm_text_add(&tombstone, REMOVED);
+    struct shm_text record = record_name(entry->instance, &entry->terms);
+    if (renameat(store->folder, record.text, store->folder, tombstone.text) < 0)
+        unlinkat(store->folder, record.text, 0);
+    SHM_CRASH_POINT("container.unrecorded");
+}
+
+void store_end_removal(const struct store *store, const struct store_entry *entry)
+{
+    struct shm_text tombstone = prefix_of(entry->instance);
+    shm_text_add(&tombstone, REMOVED);
+    if (store->folder >= 0)
+        unlinkat(store->folder, tombstone.text, 0);
 }

@@ -1,6 +1,8 @@
-/* Work that no request waits for: collecting after the dead and the destroyed, and giving unused
- * memory back. Both walk whole heaps, so each rests in proportion to how long it took. */
-#include "broker.h"
+#include "upkeep.h"
+#include "departure.h"
+#include "objects.h"
+#include "removal.h"
+#include "truncation.h"
 
 #include <shm/alloc.h>
 #include <shm/heap.h>
@@ -16,14 +18,9 @@
 #define TRIM_REST_FACTOR 500
 #define TRIMS_BEFORE_DROP 3
 
-void upkeep_request_collection(struct container *container)
-{
-    container->collect_at = shm_earlier(container->collect_at, container->collect_not_before);
-}
-
 static bool owner_is_gone(void *context, uint64_t owner)
 {
-    const struct object *object = object_by_id(context, owner & SHM_OBJECT_ID_MASK);
+    const struct object *object = catalog_by_id(context, owner & SHM_OBJECT_ID_MASK);
     return !object ||
            ((owner & SHM_OWNER_TAG) == SHM_OWNER_CONTENTS && object->state >= OBJECT_QUIET);
 }
@@ -33,7 +30,7 @@ static bool ready_objects(struct container *container, struct shm_op *op)
 {
     bool all = true;
     struct object *object;
-    TAILQ_FOREACH (object, &container->objects, link) {
+    TAILQ_FOREACH (object, &container->catalog.objects, link) {
         if (object->state == OBJECT_DESTROYED && shm_object_is_quiet(&object->handle, SHM_BROKER))
             object->state = OBJECT_QUIET;
         if (object->state == OBJECT_NAMED && object->handle.kind->tidy)
@@ -45,7 +42,7 @@ static bool ready_objects(struct container *container, struct shm_op *op)
 
 static bool collect_regions(struct container *container, struct shm_op *op)
 {
-    struct shm_collector collector = {&container->dead_slots, owner_is_gone, container};
+    struct shm_collector collector = {&container->dead_slots, owner_is_gone, &container->catalog};
     bool all = true;
     const struct region *region;
     TAILQ_FOREACH (region, &container->regions, link)
@@ -58,7 +55,7 @@ static bool collect_regions(struct container *container, struct shm_op *op)
     for (uint32_t slot = 0; slot < SHM_SLOTS; slot++)
         if (shm_set_has(&container->dead_slots, slot))
             member_vacate_slot(container, slot);
-    EACH_SAFELY (struct object, object, &container->objects) {
+    EACH_SAFELY (struct object, object, &container->catalog.objects) {
         if (object->state == OBJECT_QUIET) {
             object->state = OBJECT_EMPTIED;
             object_review(container, object);
@@ -166,11 +163,11 @@ static void trim(struct container *container)
     container->trim_at = (shm_now() + rest + TRIM_TICK / 2) / TRIM_TICK * TRIM_TICK;
 }
 
-int64_t upkeep_run(void)
+int64_t upkeep_run(struct broker *broker)
 {
     int64_t now = shm_now();
-    int64_t next = restore_poll_members(now);
-    EACH_SAFELY (struct container, container, &broker.containers) {
+    int64_t next = SHM_NEVER;
+    EACH_SAFELY (struct container, container, &broker->containers) {
         if (container->refusal)
             continue;
         if (now >= container->collect_at)
@@ -178,7 +175,7 @@ int64_t upkeep_run(void)
         if (now >= container->trim_at)
             trim(container);
         bool lapsed = container->unused_trims >= TRIMS_BEFORE_DROP;
-        if (container->removed ? TAILQ_EMPTY(&container->members) : lapsed)
+        if (container->entry.removed ? TAILQ_EMPTY(&container->members) : lapsed)
             container_free(container, true);
         else
             next = shm_earlier(next, shm_earlier(container->collect_at, container->trim_at));

@@ -1,5 +1,7 @@
-/* Who holds how much. Hand-offs keep no totals, so this is found by walking the heaps. */
-#include "broker.h"
+#include "usage.h"
+#include "objects.h"
+#include "truncation.h"
+#include "upkeep.h"
 
 #include <shm/heap.h>
 #include <shm/holders.h>
@@ -77,7 +79,7 @@ struct shm_text usage_top_holders(struct container *container, const struct usag
     const struct object *object;
     TAILQ_FOREACH (member, &container->members, link)
         rank(top, (struct holder){usage->by_slot[shm_client_slot(member->id)], member, NULL});
-    TAILQ_FOREACH (object, &container->objects, link)
+    TAILQ_FOREACH (object, &container->catalog.objects, link)
         rank(top, (struct holder){usage->by_object[object->handle.id % SHM_OBJECTS], NULL, object});
 
     struct shm_text text = {""};

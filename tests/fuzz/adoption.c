@@ -190,7 +190,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (size_t i = 0; i < file_count; i++)
         write_file(&files[i]);
 
-    REQUIRE(restore_containers());
+    REQUIRE(restore_containers(&restore, &broker));
     struct container *container = TAILQ_FIRST(&broker.containers);
     REQUIRE(size > 0 || (container && !container_is_damaged(container)));
     if (container) {
@@ -198,7 +198,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         harness_settle();
         if (container->refusal)
             require_untouched();
-        EACH_SAFELY (struct object, object, &container->objects)
+        EACH_SAFELY (struct object, object, &container->catalog.objects)
             object_destroy(container, object);
         harness_exercise(container);
         container_remove(container);

@@ -1,5 +1,11 @@
 #include "harness.h"
 
+#include <growth.h>
+#include <server.h>
+#include <status.h>
+#include <truncation.h>
+#include <upkeep.h>
+
 #include <fcntl.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -9,6 +15,8 @@
 #define TURNS_TO_SETTLE 4
 #define FDS_CHECKED 128
 
+struct broker broker = BROKER_INIT(broker);
+struct restore restore = {.broker = &broker, .closes.fd = -1, .poll_at = SHM_NEVER};
 static int idle_fds;
 
 void take_bytes(struct input *input, void *out, size_t count)
@@ -62,7 +70,7 @@ static int count_fds(void)
 static void end_turn(struct watch *watch)
 {
     (void)watch;
-    broker.stopping = true;
+    broker.loop.stopping = true;
 }
 
 void harness_start(const char *store)
@@ -75,8 +83,9 @@ void harness_start(const char *store)
                                       .huge_page_size = 2 * MIB,
                                       .group = SHM_NO_ID,
                                       .private_fd = -1};
-    REQUIRE(loop_open() && store_open() && watch_start(&turn, eventfd(1, EFD_CLOEXEC), end_turn));
-    container_guard_against_sigbus();
+    REQUIRE(loop_open(&broker.loop) && store_open(&broker.store, &broker.options) &&
+            watch_start(&broker.loop, &turn, eventfd(1, EFD_CLOEXEC), end_turn));
+    container_guard_against_sigbus(&broker);
 }
 
 void harness_begin(void)
@@ -87,8 +96,8 @@ void harness_begin(void)
 void harness_settle(void)
 {
     for (int turn = 0; turn < TURNS_TO_SETTLE; turn++) {
-        broker.stopping = false;
-        loop_run();
+        broker.loop.stopping = false;
+        server_run(&broker, &restore);
     }
 }
 
@@ -96,7 +105,7 @@ int harness_connect(void)
 {
     int ends[2];
     REQUIRE(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends) == 0);
-    connection_accept(ends[0]);
+    server_accept(&broker, ends[0]);
     return ends[1];
 }
 
@@ -104,21 +113,21 @@ void harness_exercise(struct container *container)
 {
     struct answer answer;
     answer_init(&answer);
-    REQUIRE(status_report(&(struct peer){.uid = 0}, container, &answer) == TSTAGE_OK);
+    REQUIRE(status_report(&broker, &(struct peer){.uid = 0}, container, &answer) == TSTAGE_OK);
     close(answer.fds[0]);
     if (container->refusal)
         return;
-    upkeep_request_collection(container);
+    container_request_collection(container);
     upkeep_squeeze(container);
     container->trim_at = 0;
 }
 
 void harness_reset(void)
 {
-    connections_close_all();
+    server_close(&broker);
     EACH_SAFELY (struct container, container, &broker.containers)
         container_free(container, true);
-    restore_poll_members(SHM_NEVER);
-    REQUIRE(broker.bytes_mapped == 0 && !growth_step());
+    restore_poll_members(&restore, SHM_NEVER);
+    REQUIRE(broker.bytes_mapped == 0 && !growth_step(&broker));
     REQUIRE(count_fds() == idle_fds);
 }

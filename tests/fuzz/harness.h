@@ -2,10 +2,15 @@
 #ifndef TESTS_FUZZ_HARNESS_H
 #define TESTS_FUZZ_HARNESS_H
 
-#include <broker.h>
+#include <objects.h>
+#include <removal.h>
+#include <restore.h>
 
 #include <stdio.h>
 #include <stdlib.h>
+
+extern struct broker broker;
+extern struct restore restore;
 
 int LLVMFuzzerInitialize(int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

@@ -36,7 +36,7 @@ static void send_packet(struct client *client, const void *packet, size_t length
 
 static struct shm_object *latest_object(const struct client *client)
 {
-    struct container *container = container_by_instance(client->instance);
+    struct container *container = container_by_instance(&broker, client->instance);
     return container ? shm_address(&container->space, client->ref + SHM_BODY_OFFSET,
                                    sizeof(struct shm_object))
                      : NULL;
@@ -47,7 +47,7 @@ static void send_request(struct client *client, uint32_t type, struct input *inp
 {
     static const char *const names[] = {"", "a", "b", "user-7"};
     const struct shm_object *object = latest_object(client);
-    const struct container *container = container_by_instance(client->instance);
+    const struct container *container = container_by_instance(&broker, client->instance);
     uint64_t choice = take(input, 1);
     struct shm_request request = {
         .protocol = SHM_PROTOCOL_VERSION,
@@ -75,7 +75,7 @@ static void send_request(struct client *client, uint32_t type, struct input *inp
 
 static void build_object(struct client *client, struct input *input)
 {
-    struct container *container = container_by_instance(client->instance);
+    struct container *container = container_by_instance(&broker, client->instance);
     if (!container)
         return;
     uint64_t choice = take(input, 1);
@@ -101,7 +101,7 @@ static void build_object(struct client *client, struct input *input)
 
 static void store_stray(const struct client *client, struct input *input)
 {
-    struct container *container = container_by_instance(client->instance);
+    struct container *container = container_by_instance(&broker, client->instance);
     shm_word *word =
         container ? shm_address(&container->space, client->ref + take(input, 1) * 8, sizeof(*word))
                   : NULL;
@@ -128,8 +128,8 @@ static void step(struct client *client, uint64_t action, struct input *input)
         store_stray(client, input);
         break;
     case 3:
-        if (container_by_instance(client->instance))
-            harness_exercise(container_by_instance(client->instance));
+        if (container_by_instance(&broker, client->instance))
+            harness_exercise(container_by_instance(&broker, client->instance));
         break;
     case 4:
         build_object(client, input);

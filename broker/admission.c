@@ -1,0 +1,131 @@
+#include "admission.h"
+#include "departure.h"
+#include "region.h"
+#include "upkeep.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void process_ended(struct watch *watch)
+{
+    struct member *member = OWNER_OF(watch, struct member, process);
+    member_depart(member, connection_said_goodbye(member->connection));
+}
+
+/* For reports only. */
+static void read_command(struct member *member)
+{
+    char path[32];
+    snprintf(path, sizeof(path), "/proc/%d/comm", member->pid);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd >= 0 ? read(fd, member->command, sizeof(member->command)) : 0;
+    if (fd >= 0)
+        close(fd);
+    member->command[length > 0 ? length - 1 : 0] = '\0';
+    if (shm_name_problem(member->command, TSTAGE_MAX_NAME))
+        memcpy(member->command, "?", 2);
+}
+
+/* The lowest, so that a new client finds the warm lane of the last to leave. */
+static uint32_t free_slot(const struct container *container)
+{
+    for (uint32_t word = 0; word < SHM_SLOTS / 64; word++) {
+        uint64_t taken = shm_load(&container->taken_slots.words[word]) | (word == 0);
+        if (~taken)
+            return word * 64 + (uint32_t)__builtin_ctzll(~taken);
+    }
+    return SHM_SLOTS;
+}
+
+static struct member *admit(struct container *container, struct answer *answer)
+{
+    if (free_slot(container) == SHM_SLOTS)
+        upkeep_collect(container);
+    uint32_t slot = free_slot(container);
+    if (slot == SHM_SLOTS) {
+        refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
+               "container '%s' has %u clients, which is the most it can; close some, or use "
+               "another container",
+               container->entry.terms.name, SHM_SLOTS - 1);
+        return NULL;
+    }
+
+    struct shm_slot *shared = &container->space.root->slots[slot];
+    uint32_t generation = shared->generation % (SHM_CLIENT_MASK >> SHM_SLOT_BITS) + 1;
+    answer->fds[1] = store_open_presence(&container->broker->store, &container->entry, slot);
+    struct member *member = answer->fds[1] >= 0 || !container->broker->options.store
+                                ? member_new(container, generation << SHM_SLOT_BITS | slot)
+                                : NULL;
+    if (!member) {
+        refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot admit a client: %s",
+               strerror(errno));
+        return NULL;
+    }
+    shared->generation = generation;
+    shared->last_destroy = 0;
+    shm_store(&shared->shut_down, 0);
+    shm_store_release(&shared->id, member->id);
+    SHM_CRASH_POINT("member.admitted");
+    return member;
+}
+
+static struct member *readmit(struct container *container, uint32_t id, struct answer *answer)
+{
+    struct member *member;
+    TAILQ_FOREACH (member, &container->members, link) {
+        if (member->id == id && !member->connection) {
+            container->inherited_members--;
+            return member;
+        }
+    }
+    refuse(answer, TSTAGE_UNAVAILABLE, "the broker has no record of this client; connect again");
+    return NULL;
+}
+
+/* Anything else, such as the client's own end of the socket, could hide its death. */
+static bool is_pidfd(int fd)
+{
+    siginfo_t info;
+    return fd >= 0 &&
+           (waitid(P_PIDFD, (id_t)fd, &info, WEXITED | WNOHANG | WNOWAIT) == 0 || errno == ECHILD);
+}
+
+int member_attach(struct connection *connection, struct container *container,
+                  const struct shm_request *request, int *pidfd, struct answer *answer)
+{
+    const struct region *root = region_find(container, SHM_ROOT_REGION);
+    if (!request->client && answer_add_fd(answer, root->fd) != TSTAGE_OK)
+        return answer->reply.status;
+    struct member *member =
+        request->client ? readmit(container, request->client, answer) : admit(container, answer);
+    if (!member)
+        return answer->reply.status;
+
+    connection_attach(connection, member);
+    member->connection = connection;
+    member->uid = connection->peer.uid;
+    member->pid = connection->peer.pid;
+    member->place = request->place ? request->place : container->entry.terms.place;
+    memcpy(member->gpu_device, request->gpu_device, sizeof(member->gpu_device));
+    read_command(member);
+    shm_store(&container->space.root->slots[shm_client_slot(member->id)].pid,
+              (uint64_t)member->pid);
+    /* Without a pidfd, as under an old seccomp profile, the socket alone has to do. */
+    if (is_pidfd(*pidfd)) {
+        watch_start(&container->broker->loop, &member->process, *pidfd, process_ended);
+        *pidfd = -1;
+    }
+    container->unused_trims = 0;
+
+    answer->reply.instance = container->entry.instance;
+    answer->reply.client = member->id;
+    answer->reply.place = container->entry.terms.place;
+    answer->reply.bytes = root->bytes;
+    memcpy(answer->reply.container, container->entry.terms.name,
+           sizeof(container->entry.terms.name));
+    return TSTAGE_OK;
+}

@@ -1,0 +1,37 @@
+/* The broker's private index of one container's objects. It touches no shared memory. */
+#pragma once
+
+#include "list.h"
+
+#include <shm/kind.h>
+
+enum object_state {
+    OBJECT_NAMED,
+    OBJECT_DESTROYED, /* updates that began earlier may be under way */
+    OBJECT_QUIET,     /* its contents are to be collected */
+    OBJECT_EMPTIED,   /* it goes with its last handle */
+};
+
+struct object {
+    struct shm_handle handle;
+    enum object_state state;
+    uint32_t creator;
+    struct shm_block *value; /* a variable's tensor */
+    TAILQ_ENTRY(object) link;
+};
+
+struct catalog {
+    TAILQ_HEAD(, object) objects;
+    struct object *at[SHM_OBJECTS];
+    void *names; /* a tsearch() tree of the named objects */
+    uint32_t count;
+    uint32_t cursor;
+};
+
+struct object *catalog_by_name(const struct catalog *catalog, const char *name);
+struct object *catalog_by_id(const struct catalog *catalog, uint64_t id);
+bool catalog_enter(struct catalog *catalog, struct object *object);
+/* Frees an object that has no name. */
+void catalog_forget(struct catalog *catalog, struct object *object);
+void catalog_free(struct catalog *catalog);
+void catalog_unname(struct catalog *catalog, const struct object *object);

@@ -1,0 +1,9 @@
+/* Recovery after a client. A departure is known from the kernel alone: the pidfd says that the
+ * process has ended, even if a forked child keeps its socket; the socket says that it has called
+ * exec. */
+#pragma once
+
+#include "member.h"
+
+void member_shut_down(struct member *member);
+void member_depart(struct member *member, bool holds_nothing);

@@ -1,0 +1,28 @@
+/* The broker's one thread waits here, in epoll, and nowhere else. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+struct loop {
+    int fd;
+    bool stopping;
+};
+
+/* A descriptor that the loop watches. */
+struct watch {
+    struct loop *loop;
+    int fd;
+    void (*ready)(struct watch *watch);
+};
+
+#define OWNER_OF(pointer, type, field) ((type *)((char *)(pointer)-offsetof(type, field)))
+
+bool loop_open(struct loop *loop);
+/* Takes the descriptor, which may be the -1 of a failed call. */
+bool watch_start(struct loop *loop, struct watch *watch, int fd, void (*ready)(struct watch *));
+void watch_only_hangup(struct watch *watch);
+void watch_close(struct watch *watch);
+/* Waits until `deadline` for the first event, and serves a bounded number. */
+void loop_serve(struct loop *loop, int64_t deadline);

@@ -1,0 +1,28 @@
+/* A client that is attached to a container, and its slot there. */
+#pragma once
+
+#include "connection.h"
+#include "container.h"
+
+struct member {
+    uint32_t id;
+    struct container *container;
+    struct connection
+        *connection;      /* NULL for one inherited from an earlier broker, until it calls */
+    struct watch process; /* its pidfd, or -1 */
+    uid_t uid;
+    pid_t pid;
+    uint32_t place;
+    char gpu_device[SHM_DEVICE_TEXT]; /* empty unless its device names a GPU */
+    bool uses_gpu;
+    uint32_t pin_failures;
+    char command[16];
+    int64_t attached_at;
+    bool shut_down;
+    uint64_t newly_opened; /* by its latest open or create, unless it had that open already */
+    TAILQ_ENTRY(member) link;
+};
+
+struct member *member_new(struct container *container, uint32_t id);
+void member_free(struct member *member);
+void member_vacate_slot(struct container *container, uint32_t slot);
