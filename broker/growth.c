@@ -35,7 +35,7 @@ struct job {
     uint32_t place;
     uint32_t pool;
     enum attempt attempt;
-    bool squeezed;
+    bool reclaimed;
     struct shm_text obstacle; /* why the latest attempt failed */
     struct region *region;
 };
@@ -251,13 +251,13 @@ static void try_to_begin(struct job *job)
 
 /* Takes back what is only cached: from this container, and from all unless its quota is the limit.
  */
-static void squeeze(const struct job *job)
+static void reclaim(const struct job *job)
 {
     uint64_t bytes = tight_bytes(job, GRANULE);
     if (bytes > job->container->broker->options.max_memory)
         return;
     if (job->units)
-        upkeep_squeeze(job->container);
+        upkeep_reclaim(job->container);
     if (bytes > quota_room(job->container))
         return;
     EACH_SAFELY (struct container, other, &job->container->broker->containers) {
@@ -266,7 +266,7 @@ static void squeeze(const struct job *job)
         if (container_is_disposable(other))
             container_free(other, true);
         else
-            upkeep_squeeze(other);
+            upkeep_reclaim(other);
     }
 }
 
@@ -278,13 +278,13 @@ static int refuse_job(const struct job *job, struct answer *answer)
                       "there is no memory for container '%s': %s", container->entry.terms.name,
                       job->obstacle.text);
     uint64_t quota = container->entry.terms.quota ? container->entry.terms.quota : UINT64_MAX;
-    answer->reply.hopeless =
+    answer->reply.never_fits =
         tight_bytes(job, GRANULE) + region_find(container, SHM_ROOT_REGION)->bytes >
         shm_min(quota, container->broker->options.max_memory);
     uint64_t bytes = tight_bytes(job, GRANULE);
     if (shm_place_is_gpu(job->place)) {
         bytes = gpu_model_bytes(container, job->place, job->units, false) * SHM_GPU_SCALE;
-        answer->reply.hopeless = !gpu_could_hold(container, job->place, job->units);
+        answer->reply.never_fits = !gpu_could_hold(container, job->place, job->units);
     }
     const struct usage *usage = usage_measure(container);
     return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
@@ -298,10 +298,10 @@ static bool advance(struct job *job, struct answer *answer)
 {
     while (!job->region) {
         if (job->attempt == EXHAUSTED) {
-            if (job->squeezed)
+            if (job->reclaimed)
                 return refuse_job(job, answer) != TSTAGE_OK;
-            squeeze(job);
-            job->squeezed = true;
+            reclaim(job);
+            job->reclaimed = true;
             job->attempt = HUGETLB_ROOMY;
         }
         (shm_place_is_gpu(job->place) ? try_to_begin_on_gpu : try_to_begin)(job);

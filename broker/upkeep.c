@@ -118,7 +118,7 @@ static void sweep(struct container *container, enum shm_sweep_reach reach)
     container_succeeded(container, shm_sweep(&op, reach, &result));
 }
 
-void upkeep_squeeze(struct container *container)
+void upkeep_reclaim(struct container *container)
 {
     upkeep_collect(container);
     /* The second sweep takes the extensions that the first let go of. */

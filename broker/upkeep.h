@@ -7,6 +7,6 @@
 /* Collects now if anything is pending. True if that happened and is complete. */
 bool upkeep_collect(struct container *container);
 /* Gives back every region that can be emptied, however recently it was used. */
-void upkeep_squeeze(struct container *container);
+void upkeep_reclaim(struct container *container);
 /* Does what is due, and returns when more will be. */
 int64_t upkeep_run(struct broker *broker);

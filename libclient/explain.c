@@ -66,10 +66,7 @@ int explain_outcome(const struct call *call)
                     it.text, detail, call->object->handle.definition.memory_limit);
     case SHM_CROWDED:
         return fail(TSTAGE_RESOURCE_EXHAUSTED, "%s: there can be at most %" PRIu64 " %s", it.text,
-                    detail,
-                    detail == SHM_FEED_READERS ? "readers of a feed"
-                    : detail == SHM_WAITS      ? "sleeping calls"
-                                               : "holders of one tensor");
+                    detail, call->op.crowd);
     default:
         return fail(TSTAGE_DATA_LOSS,
                     "the shared memory of container '%s' has been overwritten; remove it "

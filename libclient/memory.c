@@ -6,9 +6,9 @@
 
 #include <shm/alloc.h>
 
-#define HIDDEN_MEMORY_GRACE (100 * SHM_MS)
-#define HIDDEN_MEMORY_TRIES 16
-#define REFUSAL_MEMORY SHM_SECOND
+#define LOCKED_MEMORY_GRACE (100 * SHM_MS)
+#define LOCKED_MEMORY_TRIES 16
+#define REFUSAL_REMEMBERED_FOR SHM_SECOND
 #define LONG_SWEEP 1024
 #define FREQUENT_SWEEPS (200 * SHM_US)
 #define FIRST_MEMORY_SLICE (10 * SHM_MS)
@@ -29,18 +29,18 @@ int map_missing(struct call *call)
 }
 
 /* Whether a lock that hid some memory has come free. A stopped holder is worked around instead. */
-static bool outwait_hider(struct call *call)
+static bool wait_for_locked_memory(struct call *call)
 {
     struct shm_lock *lock = call->op.busy;
-    if (!lock || call->memory_tries >= HIDDEN_MEMORY_TRIES)
+    if (!lock || call->memory_tries >= LOCKED_MEMORY_TRIES)
         return false;
     link_will_block(&call->client->link);
-    int64_t until = shm_now() + HIDDEN_MEMORY_GRACE;
+    int64_t until = shm_now() + LOCKED_MEMORY_GRACE;
     uint32_t holder = shm_lock_holder(lock);
     while (holder && shm_lock_holder(lock) == holder && shm_now() < until)
         shm_lock_sleep(lock, until);
     bool moved_on = !holder || shm_lock_holder(lock) != holder;
-    call->memory_tries = moved_on ? call->memory_tries + 1 : HIDDEN_MEMORY_TRIES;
+    call->memory_tries = moved_on ? call->memory_tries + 1 : LOCKED_MEMORY_TRIES;
     return moved_on;
 }
 
@@ -53,14 +53,14 @@ static int sweep(struct call *call, struct shm_sweep *result)
      * they are slow to fill it, and else costs a sweep for every hand-off. */
     int64_t now = shm_now();
     bool hurried = now - atomic_exchange(&call->client->swept_at, now) < FREQUENT_SWEEPS;
-    bool sparing = op->robbed && hurried && !op->any_pool;
+    bool sparing = op->swept_by_other && hurried && !op->any_pool;
     for (;;) {
         enum shm_status outcome =
             shm_sweep(op, sparing ? SHM_SWEEP_SPARING : SHM_SWEEP_ALL, result);
         int status = outcome == SHM_UNMAPPED ? map_missing(call)
                      : outcome != SHM_OK     ? found_damage(call)
                                              : TSTAGE_OK;
-        if (status != TSTAGE_OK || (outcome == SHM_OK && !outwait_hider(call)))
+        if (status != TSTAGE_OK || (outcome == SHM_OK && !wait_for_locked_memory(call)))
             return status;
     }
 }
@@ -82,7 +82,7 @@ static int grow(struct call *call, struct shm_want want)
 
     /* One more look, in regions of any pool, before the error that has been set stands. */
     call->refusal = status;
-    call->may_wait_for_memory &= !(exchange.answered && exchange.reply.hopeless);
+    call->may_wait_for_memory &= !(exchange.answered && exchange.reply.never_fits);
     call->memory_stage = MEMORY_REFUSED;
     call->op.any_pool = true;
     atomic_store(&call->client->growth_refused_at, shm_now());
@@ -113,9 +113,9 @@ int find_memory(struct call *call, int64_t now)
 {
     struct shm_want want = call->op.want;
     int64_t refused_at = atomic_load(&call->client->growth_refused_at);
-    if (outwait_hider(call))
+    if (wait_for_locked_memory(call))
         return TSTAGE_OK;
-    if (!call->op.any_pool && refused_at && now - refused_at < REFUSAL_MEMORY) {
+    if (!call->op.any_pool && refused_at && now - refused_at < REFUSAL_REMEMBERED_FOR) {
         call->op.any_pool = true;
         return TSTAGE_OK;
     }

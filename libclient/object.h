@@ -13,7 +13,7 @@ struct tstage_object {
     /* Calls, locks, iterators and variable tensors, and the handle until it sets OBJECT_CLOSING. */
     _Atomic uint64_t uses;
     _Atomic uint32_t references;            /* the handle, and one while it is open */
-    _Atomic uint64_t moved_at_last_look[2]; /* for pace.c: the counters of tuples out and in */
+    _Atomic uint64_t moved_at_last_poll[2]; /* for pace.c: the counters of tuples out and in */
     struct device device;
     tstage_lock *lock; /* a mutex has one holder at a time, so one will do */
     struct tstage_object_opts definition;

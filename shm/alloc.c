@@ -12,7 +12,7 @@
 
 /* Each allocation earns the right to visit this many blocks, and more for a large one. The cost of
  * an allocation is thus flat, and a list stops growing once an eighth of it is idle. */
-#define CREDIT_PER_ALLOCATION 8
+#define VISITS_PER_ALLOCATION 8
 #define WARM_LIST_LENGTH 256
 #define STREAMING_LIST_LENGTH 8
 
@@ -53,9 +53,10 @@ static enum shm_status recycle(struct shm_op *op, struct shm_class *list, struct
                                struct shm_block **out)
 {
     uint64_t length = shm_load(&list->count);
-    uint64_t credit = shm_load(&list->credit) + CREDIT_PER_ALLOCATION + want.units / PAGE_UNITS;
-    credit = shm_min(credit, length);
-    if (RARELY(credit == 0))
+    uint64_t budget =
+        shm_load(&list->search_budget) + VISITS_PER_ALLOCATION + want.units / PAGE_UNITS;
+    budget = shm_min(budget, length);
+    if (RARELY(budget == 0))
         return SHM_OK;
     shm_ref next = shm_load(&list->next);
     struct shm_block *block;
@@ -66,10 +67,10 @@ static enum shm_status recycle(struct shm_op *op, struct shm_class *list, struct
             return shm_fault(op);
         next = shm_load(&block->next);
         found = shm_block_is_idle(op, block) && fits(block, want);
-    } while (--credit > 0 && RARELY(!found));
+    } while (--budget > 0 && RARELY(!found));
 
     /* Each of these stores is valid by itself, so they need no journal. */
-    shm_store(&list->credit, credit);
+    shm_store(&list->search_budget, budget);
     shm_store(&list->next, next);
     SHM_CRASH_POINT("alloc.found");
     if (RARELY(!found))
@@ -81,9 +82,9 @@ static enum shm_status recycle(struct shm_op *op, struct shm_class *list, struct
 
     /* In a long list a consumer is done with the next block, so it is fetched while the caller
      * fills this one. */
-    op->habit->block = length == 1 ? block : shm_address(op->space, next, SHM_UNIT);
+    op->hints->block = length == 1 ? block : shm_address(op->space, next, SHM_UNIT);
     if (length >= STREAMING_LIST_LENGTH)
-        shm_will_fill(op->habit->block);
+        shm_will_fill(op->hints->block);
     return SHM_OK;
 }
 
@@ -159,7 +160,7 @@ static enum shm_status obtain(struct shm_op *op, struct shm_want want, struct sh
     struct shm_class *list = &op->lane->classes[size_class];
     uint64_t warmth = shm_load(&list->warmth);
     if (RARELY(warmth != SHM_WARM)) {
-        op->robbed |= warmth == SHM_ROBBED;
+        op->swept_by_other |= warmth == SHM_SWEPT_WHILE_WARM;
         shm_store(&list->warmth, SHM_WARM);
     }
     *out = NULL;
@@ -179,7 +180,7 @@ struct shm_block *shm_block_take(struct shm_op *op, struct shm_want want, enum s
     if (op->fault != SHM_OK)
         return NULL;
     shm_store_if_new(&block->format, kind);
-    op->loose[op->loose_count++] = block;
+    op->to_release[op->release_count++] = block;
     return block;
 }
 
@@ -211,8 +212,8 @@ static enum shm_status unlist(struct shm_op *op, struct shm_class *list, struct 
         return shm_fault(op);
     if (run.block != block) {
         /* An extension starts its next life with no chain of its own. */
-        for (uint32_t i = 0; i < op->loose_count; i++)
-            shm_txn_set(op, &op->loose[i]->self, &op->loose[i]->more_cells, 0);
+        for (uint32_t i = 0; i < op->release_count; i++)
+            shm_txn_set(op, &op->to_release[i]->self, &op->to_release[i]->more_cells, 0);
         shm_txn_set(op, &block->self, &block->more_cells, 0);
     }
     return shm_heap_free(op, block);
@@ -282,7 +283,7 @@ static enum shm_status sweep_lane(struct shm_op *op, struct shm_lane *lane,
         uint64_t freed_before = result->freed;
         enum shm_status status = shm_load(&list->count) ? sweep_list(op, list, result) : SHM_OK;
         if (!ours && result->freed > freed_before && shm_load(&list->warmth) == SHM_WARM)
-            shm_store(&list->warmth, SHM_ROBBED);
+            shm_store(&list->warmth, SHM_SWEPT_WHILE_WARM);
         shm_lane_leave(op);
         if (status != SHM_OK)
             return status;

@@ -237,7 +237,7 @@ static enum shm_status add_reader(struct shm_op *op, const struct shm_handle *fe
     while (index < SHM_FEED_READERS && shm_load(&body_of(feed)->readers[index].ring))
         index++;
     if (index == SHM_FEED_READERS)
-        return shm_refuse(op, SHM_CROWDED, SHM_FEED_READERS);
+        return shm_crowded(op, SHM_FEED_READERS, "readers of a feed");
 
     struct shm_ring ring;
     uint32_t slots = UINT32_C(2) << (63 - __builtin_clzll(feed->definition.capacity));

@@ -74,7 +74,7 @@ SLOW_PATH enum shm_status shm_holders_reserve(struct shm_op *op, struct shm_bloc
             return SHM_OK;
         if (!shm_load(&run.block->more_cells)) {
             if (run.extensions == SHM_MAX_EXTENSIONS)
-                return shm_refuse(op, SHM_CROWDED, SHM_MAX_HOLDERS);
+                return shm_crowded(op, SHM_MAX_HOLDERS, "holders of one tensor");
             enum shm_status status = extend(op, run.block);
             if (status != SHM_OK)
                 return status;

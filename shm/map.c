@@ -78,7 +78,7 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *map, int6
         shm_tuple_relink(op, tuple);
     shm_side_count(op, map, &shared->in, complete, added->bytes);
     *became_ready = complete ? head : 0;
-    op->habit->table[0] = op->habit->table[1] = &shared->in;
+    op->hints->table[0] = op->hints->table[1] = &shared->in;
     return SHM_OK;
 }
 
@@ -117,8 +117,8 @@ static enum shm_status read_locked(struct shm_op *op, const struct shm_handle *m
     if (RARELY(!path.tuple)) {
         status = shm_wait_for(op, &shared->readable.event,
                               reading == POP ? SHM_WAIT_TUPLE : SHM_WAIT_KEY);
-        op->awaited[0] = &shared->in;
-        op->awaited[1] = &shared->out;
+        op->wanted_lines[0] = &shared->in;
+        op->wanted_lines[1] = &shared->out;
         return status;
     }
 

@@ -64,7 +64,7 @@ enum shm_status shm_mutex_acquire(struct shm_op *op, const struct shm_handle *mu
         claim->ticket = shm_fetch_add(&shared->in.mutex.tickets, 1);
         claim->wait = shm_wait_begin(op->space, SHM_WAIT_MUTEX, mutex->id, claim->ticket, now);
         if (!claim->wait)
-            return shm_refuse(op, SHM_CROWDED, SHM_WAITS);
+            return shm_crowded(op, SHM_WAITS, "sleeping calls");
     }
     shm_store_if_new(&claim->wait->passed_over, 0);
 

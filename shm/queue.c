@@ -87,8 +87,8 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *queue,
 
     struct rte_ring_headtail *prod = &ring.rte->prod;
     start_one(in, shm_load(&in->queue.credit), prod);
-    op->habit->table[0] = prod;
-    op->habit->table[1] = shm_ring_slot(&ring, prod->head);
+    op->hints->table[0] = prod;
+    op->hints->table[1] = shm_ring_slot(&ring, prod->head);
     shm_tuple_stage(op, queue, tuple, 0);
     shm_side_count(op, queue, in, 1, tuple->bytes);
     shm_txn_trigger(op, &ring.block->self, &prod->tail);
@@ -161,8 +161,8 @@ static SLOW_PATH enum shm_status await(struct shm_op *op, const struct shm_handl
     if (status != SHM_END || finished)
         return status;
     if (ring->rte) {
-        op->awaited[0] = &ring->rte->prod;
-        op->awaited[1] = shm_ring_slot(ring, shm_ring_tail(&ring->rte->prod));
+        op->wanted_lines[0] = &ring->rte->prod;
+        op->wanted_lines[1] = shm_ring_slot(ring, shm_ring_tail(&ring->rte->prod));
     }
     return wait;
 }

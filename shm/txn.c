@@ -4,12 +4,12 @@
 /* Coprime with SHM_LANES, and not 1, which would move a thread onto the next client's lane. */
 #define LANE_STRIDE 27
 
-_Thread_local struct shm_habit shm_habit;
+_Thread_local struct shm_thread_hints shm_thread_hints;
 
 SLOW_PATH enum shm_status shm_lane_find(struct shm_op *op)
 {
     for (uint32_t tried = 0; tried < SHM_LANES; tried++) {
-        op->habit->lane_shift += LANE_STRIDE;
+        op->hints->lane_shift += LANE_STRIDE;
         op->lane = shm_usual_lane(op);
         if (shm_lock_try(&op->lane->lock, op->space->client))
             return SHM_OK;
@@ -61,8 +61,8 @@ enum shm_status shm_txn_end(struct shm_op *op, enum shm_status status)
             status = shm_damaged(op);
         shm_txn_commit(op);
     }
-    while (RARELY(op->loose_count > 0)) {
-        struct shm_block *block = op->loose[--op->loose_count];
+    while (RARELY(op->release_count > 0)) {
+        struct shm_block *block = op->to_release[--op->release_count];
         if (shm_load(&block->owner) == op->space->client)
             shm_block_release(block);
     }

@@ -118,7 +118,7 @@ void harness_exercise(struct container *container)
     if (container->refusal)
         return;
     container_request_collection(container);
-    upkeep_squeeze(container);
+    upkeep_reclaim(container);
     container->trim_at = 0;
 }
 

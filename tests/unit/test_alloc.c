@@ -123,7 +123,7 @@ static void a_cut_that_is_undone_hands_out_no_block(void)
     for (int visited = 1; visited < 8; visited++)
         last_visited = shm_block_at(op, shm_load(&last_visited->next));
     shm_store(&last_visited->next, shm_ref_make(TEST_REGION + 1, 0));
-    shm_store(&list->credit, 0);
+    shm_store(&list->search_budget, 0);
 
     struct shm_block *block = NULL;
     CU_ASSERT(shm_block_alloc(op, shm_want_payload(64, SHM_PLACE_HOST), &block) == SHM_UNMAPPED);

@@ -150,14 +150,14 @@ struct shm_step {
 enum shm_warmth {
     SHM_COLD, /* unused since the broker last trimmed */
     SHM_WARM,
-    SHM_ROBBED, /* warm, and swept for another lane's sake since its last use */
+    SHM_SWEPT_WHILE_WARM, /* warm, and swept for another lane's sake since its last use */
 };
 
 struct shm_class {
     shm_word next; /* the block at which the search for an idle one begins */
     shm_word count;
-    shm_word credit; /* a hint: how many blocks the next search may visit */
-    shm_word warmth; /* a hint: enum shm_warmth */
+    shm_word search_budget; /* a hint: how many blocks the next search may visit */
+    shm_word warmth;        /* a hint: enum shm_warmth */
 };
 
 /* A workplace that a thread occupies for one update: a journal, and blocks to recycle. Lanes belong

@@ -63,7 +63,7 @@ struct shm_reply {
     shm_ref ref;
     uint32_t client;
     uint32_t place;
-    uint32_t hopeless; /* a refused region would not fit even if everything were released */
+    uint32_t never_fits; /* a refused region would not fit even if everything were released */
     char container[SHM_MAX_CONTAINER_NAME + 4];
 };
 

@@ -173,20 +173,20 @@ static inline void shm_notify_tuple(const struct shm_handle *object, shm_ref hea
  * and what it is likely to write next. */
 static inline void shm_expect_tuple(const struct shm_op *op, const struct shm_handle *object)
 {
-    shm_will_write(op->awaited[0]);
-    shm_will_write(op->awaited[1]);
+    shm_will_write(op->wanted_lines[0]);
+    shm_will_write(op->wanted_lines[1]);
     shm_will_take(op->space, shm_load(&object->shared->readable.latest));
-    shm_will_fill(op->habit->block);
-    shm_will_write(op->habit->table[0]);
-    shm_will_write(op->habit->table[1]);
+    shm_will_fill(op->hints->block);
+    shm_will_write(op->hints->table[0]);
+    shm_will_write(op->hints->table[1]);
 }
 
 /* For a put that is beginning: fetches the lines that consumers will have taken by looking. */
 static inline void shm_expect_put(const struct shm_op *op, const struct shm_handle *object)
 {
     shm_will_write(&object->shared->readable);
-    shm_will_write(op->habit->table[0]);
-    shm_will_write(op->habit->table[1]);
+    shm_will_write(op->hints->table[0]);
+    shm_will_write(op->hints->table[1]);
 }
 
 static inline void shm_notify_room(const struct shm_handle *object)

@@ -28,7 +28,7 @@ enum shm_status {
     SHM_TAKEN,     /* component `detail` has been taken already */
     SHM_MISMATCH,  /* component `detail` has a shape that the reader does not accept */
     SHM_TOO_LARGE, /* the tuple would total `detail` bytes, more than the memory limit */
-    SHM_CROWDED,   /* `detail` holders, readers or waiters are the most there can be */
+    SHM_CROWDED,   /* there can be no more than `detail` of `crowd` */
 };
 
 struct shm_want {
@@ -38,27 +38,27 @@ struct shm_want {
     bool unextended; /* it will extend another block's cells, so it must bring no chain along */
 };
 
-#define SHM_MAX_LOOSE (TSTAGE_MAX_COMPONENTS + 4)
+#define SHM_MAX_TO_RELEASE (TSTAGE_MAX_COMPONENTS + 4)
 
 /* Hints that a thread keeps from one operation to the next. The addresses are only prefetched. */
-struct shm_habit {
+struct shm_thread_hints {
     uint32_t lane_shift; /* how far contention has moved it from its client's lane */
     /* What its next allocation and put will write, if they are like the last. A stage of a pipeline
      * answers a tuple with one of its own, so a reader that wakes fetches these too. */
     const struct shm_block *block;
     const volatile void *table[2];
 };
-extern _Thread_local struct shm_habit shm_habit;
+extern _Thread_local struct shm_thread_hints shm_thread_hints;
 
 struct shm_op {
     struct shm_space *space;
-    struct shm_habit *habit;
+    struct shm_thread_hints *hints;
     struct shm_lane *lane; /* held during an update */
     uint64_t step_count;
-    uint32_t loose_count;
-    uint32_t place; /* where to allocate what the operation needs for itself */
-    bool any_pool;  /* the container cannot grow, so any region of the right place will do */
-    bool robbed;    /* another lane took the blocks that this allocation would have reused */
+    uint32_t release_count;
+    uint32_t place;      /* where to allocate what the operation needs for itself */
+    bool any_pool;       /* the container cannot grow, so any region of the right place will do */
+    bool swept_by_other; /* another lane took the blocks that this allocation would have reused */
 
     /* Each is set along with the status that names it. */
     enum shm_status fault; /* why a function returned NULL */
@@ -66,25 +66,28 @@ struct shm_op {
     uint32_t seen;
     enum shm_wait_reason reason;
     int64_t retry_at; /* with SHM_WAIT: try again by then, even if the event does not move */
-    const volatile void *awaited[2]; /* with SHM_WAIT: lines that the next attempt needs, or NULL */
+    const volatile void
+        *wanted_lines[2];  /* with SHM_WAIT: lines that the next attempt needs, or NULL */
     struct shm_lock *busy; /* with SHM_NO_MEMORY too: a held lock that hid some memory, or NULL */
     uint32_t missing;
     struct shm_want want;
     uint64_t detail;
+    const char *crowd;
 
-    struct shm_block *loose[SHM_MAX_LOOSE]; /* to let go of, if the update leaves them ours */
+    struct shm_block
+        *to_release[SHM_MAX_TO_RELEASE]; /* to let go of, if the update leaves them ours */
 };
 
 /* `place` is in host memory. */
 static inline void shm_op_init(struct shm_op *op, struct shm_space *space, uint32_t place)
 {
     op->space = space;
-    op->habit = &shm_habit;
+    op->hints = &shm_thread_hints;
     op->step_count = 0;
-    op->loose_count = 0;
+    op->release_count = 0;
     op->place = place;
     op->any_pool = false;
-    op->robbed = false;
+    op->swept_by_other = false;
     op->fault = SHM_OK;
     op->detail = 0;
 }
@@ -110,6 +113,12 @@ static inline enum shm_status shm_refuse(struct shm_op *op, enum shm_status why,
     return why;
 }
 
+static inline enum shm_status shm_crowded(struct shm_op *op, uint64_t limit, const char *crowd)
+{
+    op->crowd = crowd;
+    return shm_refuse(op, SHM_CROWDED, limit);
+}
+
 static inline enum shm_status shm_busy(struct shm_op *op, struct shm_lock *lock)
 {
     op->busy = lock;
@@ -124,7 +133,7 @@ static inline enum shm_status shm_wait_for(struct shm_op *op, struct shm_event *
     op->seen = shm_event_observe(event);
     op->reason = reason;
     op->retry_at = SHM_NEVER;
-    op->awaited[0] = op->awaited[1] = NULL;
+    op->wanted_lines[0] = op->wanted_lines[1] = NULL;
     return SHM_WAIT;
 }
 

@@ -22,12 +22,12 @@ enum shm_status shm_queue_peek(struct shm_op *op, const struct shm_handle *queue
                                struct shm_read *read);
 
 /* Whether the next put or get has to read a line of the other side's. Hints, read with no lock. */
-static inline bool shm_queue_put_will_look(const struct shm_handle *queue)
+static inline bool shm_queue_put_will_poll(const struct shm_handle *queue)
 {
     return !shm_had_room(queue, 1, 0);
 }
 
-static inline bool shm_queue_get_will_look(const struct shm_handle *queue)
+static inline bool shm_queue_get_will_poll(const struct shm_handle *queue)
 {
     return shm_load(&queue->shared->out.queue.credit) == 0;
 }

@@ -23,7 +23,7 @@ enum shm_step_kind {
 
 static inline struct shm_lane *shm_usual_lane(const struct shm_op *op)
 {
-    return &op->space->root->lanes[(op->space->client + op->habit->lane_shift) % SHM_LANES];
+    return &op->space->root->lanes[(op->space->client + op->hints->lane_shift) % SHM_LANES];
 }
 
 /* Takes any other lane, which becomes the thread's usual one. */
@@ -105,7 +105,7 @@ bool shm_journal_settle(struct shm_space *space, struct shm_lane *lane);
 static inline void shm_txn_dispose(struct shm_op *op, struct shm_block *block)
 {
     shm_txn_set(op, &block->self, &block->owner, op->space->client);
-    op->loose[op->loose_count++] = block;
+    op->to_release[op->release_count++] = block;
 }
 
 /* Commits for SHM_OK and undoes for any other status, which it returns. Locks stay held. */
