@@ -61,7 +61,7 @@ static int ask_once(const struct tstage_connect_opts *opts, struct exchange *exc
 static int about_container(struct exchange *exchange, enum shm_request_type type, const char *name)
 {
     exchange_init(exchange, type, name);
-    return check_name("a container", name, SHM_MAX_CONTAINER_NAME);
+    return tstage_name_check(name, true);
 }
 
 int tstage_broker_status(const struct tstage_connect_opts *opts, char **json)

@@ -11,7 +11,7 @@ static int configure(tstage_client *client, const struct tstage_connect_opts *op
 {
     const char *container = opts->container ? opts->container : secure_getenv("TSTAGE_CONTAINER");
     if (opts->container || (container && container[0])) {
-        if (check_name("a container", container, SHM_MAX_CONTAINER_NAME) != TSTAGE_OK)
+        if (tstage_name_check(container, true) != TSTAGE_OK)
             return TSTAGE_INVALID_ARGUMENT;
         memcpy(client->container, container, strlen(container));
     }

@@ -48,11 +48,12 @@ SLOW_PATH int read_options(void *ours, size_t our_size, const void *theirs)
     return TSTAGE_OK;
 }
 
-int check_name(const char *what, const char *name, size_t limit)
+int tstage_name_check(const char *name, bool of_container)
 {
-    const char *problem = shm_name_problem(name, limit);
+    const char *problem =
+        shm_name_problem(name, of_container ? SHM_MAX_CONTAINER_NAME : TSTAGE_MAX_NAME);
     return problem ? fail(TSTAGE_INVALID_ARGUMENT, "%s cannot name %s: %s", shm_quote(name).text,
-                          what, problem)
+                          of_container ? "a container" : "an object", problem)
                    : TSTAGE_OK;
 }
 

@@ -15,5 +15,4 @@ __attribute__((format(printf, 1, 2), cold)) void set_error(const char *format, .
 
 /* Copies a caller's option struct of any release into ours. */
 int read_options(void *ours, size_t our_size, const void *theirs);
-int check_name(const char *what, const char *name, size_t limit);
 int read_device(const char *text, struct device *out);

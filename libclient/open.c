@@ -211,7 +211,7 @@ int object_open(tstage_client *client, enum tstage_kind kind, const char *name,
     struct tstage_object_opts options;
     int status = read_options(&options, sizeof(options), opts);
     if (status == TSTAGE_OK && (name || !options.id))
-        status = check_name("an object", name, TSTAGE_MAX_NAME);
+        status = tstage_name_check(name, false);
     if (status == TSTAGE_OK)
         status = client_enter(client);
     if (status != TSTAGE_OK)
@@ -299,6 +299,6 @@ int tstage_object_destroy(tstage_object *object)
 
 int tstage_remove(tstage_client *client, const char *name)
 {
-    int status = check_name("an object", name, TSTAGE_MAX_NAME);
+    int status = tstage_name_check(name, false);
     return status == TSTAGE_OK ? destroy(client, name, 0) : status;
 }

@@ -422,6 +422,10 @@ TSTAGE_API int tstage_broker_pid(const tstage_broker *broker);
 /* Ends the broker and waits for it; in a forked child, only gives up the handle. */
 TSTAGE_API void tstage_broker_stop(tstage_broker *broker);
 
+/* The rule for every object's name, or with `of_container` a container's.
+ * INVALID_ARGUMENT says what is wrong with this one. */
+TSTAGE_API int tstage_name_check(const char *name, bool of_container);
+
 /* Reads a size as every tstage program does: "512M", "512MiB", "2g", "1.5G"; units of 1024. */
 TSTAGE_API int tstage_size_parse(const char *text, uint64_t *bytes);
 
