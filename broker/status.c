@@ -67,7 +67,8 @@ static json_t *clients_in(const struct report *report, const struct shm_slot_set
 
 static void gather_waiters(struct report *report)
 {
-    static const char *const reasons[] = {NULL, "room", "tuple", "key", "readers", "mutex", "lock"};
+    static const char *const reasons[SHM_WAIT_REASONS] = {
+        NULL, "room", "tuple", "key", "readers", "mutex", "lock", "memory", "producer"};
     struct shm_waiter waiter;
     for (uint32_t cursor = 0; shm_waits_next(report->container->space.root, &cursor, &waiter);) {
         if (waiter.reason == SHM_WAIT_MEMORY) {

@@ -89,6 +89,8 @@ static struct shm_text awaited(const struct call *call)
                                                      : "an earlier waiter");
         return text;
     }
+    if (call->op.reason == SHM_WAIT_PRODUCER)
+        return (struct shm_text){"a producer"};
     if (call->op.reason == SHM_WAIT_READERS) {
         shm_text_add(&text, "readers: it has %" PRIu64, call->op.detail);
         return text;

@@ -191,9 +191,6 @@ static int read_next(const tstage_iterator *iterator, struct binding *binding, t
                      size_t count, int64_t timeout_ns)
 {
     tstage_object *source = binding->source;
-    if (binding->generation != process_generation)
-        return fail(TSTAGE_FAILED_PRECONDITION,
-                    "this iterator was made in the parent process; make it again here");
     struct call call;
     call_init(&call, source->client, source, timeout_ns);
     call.reader = binding->reader;
@@ -210,15 +207,49 @@ static int read_next(const tstage_iterator *iterator, struct binding *binding, t
     return status;
 }
 
+/* The caller unbinds *out, whatever the result. */
+static int use_binding(const tstage_iterator *iterator, struct binding **out)
+{
+    *out = iterator ? current_binding(iterator) : NULL;
+    if (!iterator)
+        return fail(TSTAGE_INVALID_ARGUMENT, "the iterator is NULL");
+    if (!*out)
+        return fail(TSTAGE_FAILED_PRECONDITION, "this iterator has no source yet; call make first");
+    if ((*out)->generation != process_generation)
+        return fail(TSTAGE_FAILED_PRECONDITION,
+                    "this iterator was made in the parent process; make it again here");
+    return TSTAGE_OK;
+}
+
 int tstage_iterator_get_next(tstage_iterator *iterator, tstage_tensor **out, size_t count,
                              int64_t timeout_ns)
 {
-    if (!iterator)
-        return fail(TSTAGE_INVALID_ARGUMENT, "the iterator is NULL");
-    struct binding *binding = current_binding(iterator);
-    if (!binding)
-        return fail(TSTAGE_FAILED_PRECONDITION, "this iterator has no source yet; call make first");
-    int status = read_next(iterator, binding, out, count, timeout_ns);
+    struct binding *binding;
+    int status = use_binding(iterator, &binding);
+    if (status == TSTAGE_OK)
+        status = read_next(iterator, binding, out, count, timeout_ns);
+    unbind(binding);
+    return status;
+}
+
+static int await_producer(const struct binding *binding, int64_t timeout_ns)
+{
+    const struct shm_handle *source = &binding->source->handle;
+    if (!source->kind->await_producer)
+        return fail(TSTAGE_INVALID_ARGUMENT,
+                    OBJECT_FORMAT " does not know its producers; only a feed does",
+                    OBJECT_NAMED(binding->source));
+    struct call call;
+    call_init(&call, binding->source->client, binding->source, timeout_ns);
+    return CALL_RUN(&call, source->kind->await_producer(&call.op, source, binding->reader));
+}
+
+int tstage_iterator_wait_for_producer(tstage_iterator *iterator, int64_t timeout_ns)
+{
+    struct binding *binding;
+    int status = use_binding(iterator, &binding);
+    if (status == TSTAGE_OK && !atomic_load(&binding->ended))
+        status = await_producer(binding, timeout_ns);
     unbind(binding);
     return status;
 }

@@ -6,6 +6,8 @@
 
 #include <shm/tables.h>
 
+#include <stdlib.h>
+
 int tstage_map_open(tstage_client *client, const char *name, const struct tstage_object_opts *opts,
                     tstage_object **out)
 {
@@ -69,4 +71,72 @@ int tstage_map_incomplete_size(tstage_object *map, int64_t timeout_ns, uint64_t 
                ? status
                : OBJECT_CALL(&call, map, timeout_ns,
                              shm_object_size(&call.op, &map->handle, &(uint64_t){0}, size));
+}
+
+typedef enum shm_status key_attempt(struct shm_op *op, const struct shm_handle *map, int64_t key,
+                                    bool *found);
+
+static int call_on_key(tstage_object *map, key_attempt *attempt, int64_t key, int64_t timeout_ns,
+                       bool *out)
+{
+    struct call call;
+    bool found = false;
+    int status = object_enter(map, &shm_map_kind);
+    if (status == TSTAGE_OK)
+        status = OBJECT_CALL(&call, map, timeout_ns, attempt(&call.op, &map->handle, key, &found));
+    if (status == TSTAGE_OK && out)
+        *out = found;
+    return status;
+}
+
+int tstage_map_contains(tstage_object *map, int64_t key, int64_t timeout_ns, bool *found)
+{
+    return call_on_key(map, shm_map_contains, key, timeout_ns, found);
+}
+
+int tstage_map_discard(tstage_object *map, int64_t key, int64_t timeout_ns, bool *found)
+{
+    return call_on_key(map, shm_map_discard, key, timeout_ns, found);
+}
+
+/* Hand-offs go on between one stretch of keys and the next. */
+static int list_keys(struct call *call, int64_t **keys, size_t *count)
+{
+    struct shm_key_list list = {.from = INT64_MIN};
+    for (size_t room = 0;; list.from = (*keys)[*count - 1] + 1) {
+        if (*count == room) {
+            room = 2 * room + SHM_STRETCH;
+            int64_t *larger = realloc(*keys, room * sizeof(*larger));
+            if (!larger)
+                return fail(TSTAGE_RESOURCE_EXHAUSTED, "this process has no memory for %zu keys",
+                            room);
+            *keys = larger;
+        }
+        list.keys = *keys + *count;
+        int status = CALL_RUN(call, shm_map_keys(&call->op, &call->object->handle, &list));
+        *count += list.count;
+        if (status != TSTAGE_OK || list.count < SHM_STRETCH || (*keys)[*count - 1] == INT64_MAX)
+            return status;
+        link_will_block(&call->client->link);
+    }
+}
+
+int tstage_map_keys(tstage_object *map, int64_t timeout_ns, int64_t **keys, size_t *count)
+{
+    int status = object_enter(map, &shm_map_kind);
+    if (status != TSTAGE_OK)
+        return status;
+    struct call call;
+    call_init(&call, map->client, map, timeout_ns);
+    int64_t *listed = NULL;
+    size_t length = 0;
+    status = list_keys(&call, &listed, &length);
+    object_leave(map);
+    if (status != TSTAGE_OK) {
+        free(listed);
+        return status;
+    }
+    *keys = listed;
+    *count = length;
+    return TSTAGE_OK;
 }

@@ -16,6 +16,9 @@
 #define WARM_LIST_LENGTH 256
 #define STREAMING_LIST_LENGTH 8
 
+/* Freeing a block changes 3 words of its list, 2 of each extension, and at most 20 of the heap. */
+SHM_TXN_FITS(3 + 2 * SHM_MAX_EXTENSIONS + 1 + 20, SHM_MAX_EXTENSIONS);
+
 static uint64_t units_for(uint64_t payload)
 {
     return (SHM_PAYLOAD_OFFSET + payload + SHM_UNIT - 1) / SHM_UNIT;

@@ -18,6 +18,9 @@ struct shm_feed {
     struct shm_reader readers[SHM_FEED_READERS];
 };
 
+/* A put stages a tuple, changes five counters, and enters it in every ring or disposes of it. */
+SHM_TXN_FITS(TSTAGE_MAX_COMPONENTS + 5 + SHM_FEED_READERS, TSTAGE_MAX_COMPONENTS);
+
 static struct shm_feed *body_of(const struct shm_handle *feed)
 {
     return (struct shm_feed *)feed->shared;
@@ -111,6 +114,7 @@ static enum shm_status begin_producing(struct shm_op *op, const struct shm_handl
         shm_set_add(&body_of(feed)->producers, slot);
         SHM_CRASH_POINT("feed.producer-added");
         shm_store(&shared->in.feed.had_producer, 1);
+        shm_event_notify(&shared->readable.event);
     }
     shm_wait_for(op, &shared->writable.event, SHM_WAIT_READERS);
     return prune(op, feed, readers);
@@ -309,6 +313,26 @@ static enum shm_status next(struct shm_op *op, const struct shm_handle *feed,
     return status;
 }
 
+/* A producer that has come and gone again ends the wait too, if it left the reader anything. */
+static enum shm_status await_producer(struct shm_op *op, const struct shm_handle *feed,
+                                      const struct shm_reader *reader)
+{
+    struct shm_object *shared = feed->shared;
+    enum shm_status status = shm_update_begin(op, feed, &shared->in);
+    if (status != SHM_OK)
+        return status;
+    status = shm_wait_for(op, &shared->readable.event, SHM_WAIT_PRODUCER);
+    struct shm_ring ring;
+    if (shm_load(&shared->finished) || !shm_set_is_empty(&body_of(feed)->producers)) {
+        status = SHM_OK;
+    } else if (shm_load(&reader->client) == op->space->client) {
+        enum shm_status loaded = shm_ring_at(op, shm_load(&reader->ring), &ring);
+        if (loaded != SHM_OK || shm_ring_count(&ring) > 0)
+            status = loaded;
+    }
+    return shm_update_end(op, &shared->in, status);
+}
+
 static bool leave(const struct shm_handle *feed, struct shm_reader *reader, uint32_t client)
 {
     if (shm_load(&reader->client) != client || !shm_swap_if(&reader->client, client, 0))
@@ -434,5 +458,6 @@ const struct shm_kind shm_feed_kind = {
     .check = check,
     .join = join,
     .next = next,
+    .await_producer = await_producer,
     .leave = leave,
 };

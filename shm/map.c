@@ -6,6 +6,10 @@
 #include <shm/tables.h>
 #include <shm/waits.h>
 
+/* A discard disposes of two tuples, each with a node, two slots and three counters. A put has fewer
+ * steps: it stages and relinks one tuple. */
+SHM_TXN_FITS(2 * (TSTAGE_MAX_COMPONENTS + 6), 2 * (TSTAGE_MAX_COMPONENTS + 1));
+
 /* Finds what earlier partial puts left for the key, and joins `added` to it in private. */
 static enum shm_status join_incomplete(struct shm_op *op, const struct shm_handle *map,
                                        uint64_t key, const struct shm_tuple *added,
@@ -171,25 +175,76 @@ enum shm_status shm_map_pop(struct shm_op *op, const struct shm_handle *map, int
     return read_map(op, map, POP, key, read);
 }
 
-static enum shm_status drop_all(struct shm_op *op, const struct shm_handle *map, shm_word *root)
+enum shm_status shm_map_contains(struct shm_op *op, const struct shm_handle *map, int64_t key,
+                                 bool *found)
+{
+    struct shm_side *in = &map->shared->in;
+    struct shm_trie_path path;
+    enum shm_status status = shm_update_begin(op, map, in);
+    if (status != SHM_OK)
+        return status;
+    status = shm_trie_find(op, map, &in->map.ready, shm_trie_key(key), &path);
+    *found = path.tuple != 0;
+    return shm_update_end(op, in, status);
+}
+
+enum shm_status shm_map_keys(struct shm_op *op, const struct shm_handle *map,
+                             struct shm_key_list *list)
+{
+    struct shm_side *in = &map->shared->in;
+    enum shm_status status = shm_update_begin(op, map, in);
+    return status == SHM_OK ? shm_update_end(op, in, shm_trie_list(op, &in->map.ready, list))
+                            : status;
+}
+
+/* Removes the tuple at the end of a path in the trie at `root`. */
+static enum shm_status drop(struct shm_op *op, const struct shm_handle *map, const shm_word *root,
+                            const struct shm_trie_path *path)
 {
     struct shm_object *shared = map->shared;
     bool ready = root == &shared->in.map.ready;
-    while (shm_load(root)) {
-        struct shm_trie_path path;
-        struct shm_tuple tuple;
-        enum shm_status status = shm_trie_first(op, map, root, &path);
-        if (status == SHM_OK)
-            status = shm_tuple_load(op, map, path.tuple, &tuple);
-        if (status != SHM_OK)
-            return status;
-        shm_trie_remove(op, &path);
-        shm_tuple_dispose(op, &tuple);
-        shm_side_count(op, map, &shared->out, ready, tuple.bytes);
-        shm_object_add(op, map, &shared->in.map.incomplete_count, ready ? 0 : (uint64_t)-1);
-        shm_txn_end(op, SHM_OK);
-    }
+    struct shm_tuple tuple;
+    enum shm_status status = shm_tuple_load(op, map, path->tuple, &tuple);
+    if (status != SHM_OK)
+        return status;
+    shm_trie_remove(op, path);
+    shm_tuple_dispose(op, &tuple);
+    shm_side_count(op, map, &shared->out, ready, tuple.bytes);
+    shm_object_add(op, map, &shared->in.map.incomplete_count, ready ? 0 : (uint64_t)-1);
     return SHM_OK;
+}
+
+enum shm_status shm_map_discard(struct shm_op *op, const struct shm_handle *map, int64_t key,
+                                bool *found)
+{
+    struct shm_side *in = &map->shared->in;
+    shm_word *roots[] = {&in->map.ready, &in->map.incomplete};
+    enum shm_status status = shm_update_begin(op, map, in);
+    if (status != SHM_OK)
+        return status;
+    *found = false;
+    for (int i = 0; i < 2 && status == SHM_OK; i++) {
+        struct shm_trie_path path;
+        status = shm_trie_find(op, map, roots[i], shm_trie_key(key), &path);
+        *found |= path.tuple != 0;
+        if (status == SHM_OK && path.tuple)
+            status = drop(op, map, roots[i], &path);
+    }
+    status = shm_update_end(op, in, status);
+    shm_notify_room(map);
+    return status;
+}
+
+static enum shm_status drop_all(struct shm_op *op, const struct shm_handle *map, shm_word *root)
+{
+    enum shm_status status = SHM_OK;
+    while (status == SHM_OK && shm_load(root)) {
+        struct shm_trie_path path;
+        status = shm_trie_first(op, map, root, &path);
+        if (status == SHM_OK)
+            status = shm_txn_end(op, drop(op, map, root, &path));
+    }
+    return status;
 }
 
 /* Drops tuple after tuple under the lock. If it is cut short, the rest stay whole. */

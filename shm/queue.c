@@ -14,6 +14,9 @@
 #define LOOKAHEAD 4
 #define SLOT_LOOKAHEAD 16
 
+/* A put or a get changes the owners of a tuple and two counters, and has a trigger. */
+SHM_TXN_FITS(TSTAGE_MAX_COMPONENTS + 3, TSTAGE_MAX_COMPONENTS);
+
 /* Stands in for DPDK's start calls, which read the other side's tail each time, so that its line
  * travels with every tuple. A side instead spends the credit that it saw at its last look. That is
  * a lower bound, which an undo leaves true, so it needs no journal. */

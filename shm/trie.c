@@ -61,6 +61,39 @@ enum shm_status shm_trie_first(struct shm_op *op, const struct shm_handle *map, 
     return descend(op, (struct shm_trie_slot){map->block, root}, 0, true, path);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): the shift falls with each level
+static enum shm_status list_below(struct shm_op *op, uint64_t slot, uint64_t shift_above,
+                                  struct shm_key_list *list)
+{
+    struct shm_block *block = shm_block_at(op, slot & ~SHM_TRIE_NODE);
+    if (!block)
+        return shm_fault(op);
+    uint64_t key = shm_load(&block->key), from = shm_trie_key(list->from);
+    if (!(slot & SHM_TRIE_NODE)) {
+        if (key >= from)
+            list->keys[list->count++] = (int64_t)shm_trie_key((int64_t)key);
+        return SHM_OK;
+    }
+    uint64_t shift = shm_load(&block->digit_shift);
+    if (shift >= shift_above)
+        return shm_damaged(op);
+    uint64_t prefix = key >> shift & ~(uint64_t)(SHM_TRIE_FANOUT - 1);
+    enum shm_status status = SHM_OK;
+    for (uint64_t i = 0; i < SHM_TRIE_FANOUT && status == SHM_OK && list->count < SHM_STRETCH;
+         i++) {
+        uint64_t child = shm_load(&shm_trie_slots(block)[i]);
+        if (child && (prefix | i) >= from >> shift)
+            status = list_below(op, child, shift, list);
+    }
+    return status;
+}
+
+enum shm_status shm_trie_list(struct shm_op *op, const shm_word *root, struct shm_key_list *list)
+{
+    list->count = 0;
+    return shm_load(root) ? list_below(op, shm_load(root), 64, list) : SHM_OK;
+}
+
 static void set_slot(struct shm_op *op, struct shm_trie_slot slot, uint64_t value)
 {
     shm_txn_set(op, &slot.block->self, slot.word, value);

@@ -5,7 +5,7 @@
  * Invariant: a node has two children or more, and all keys below it share its prefix. */
 #pragma once
 
-#include <shm/object.h>
+#include <shm/tables.h>
 
 #define SHM_TRIE_FANOUT 16
 #define SHM_TRIE_NODE UINT64_C(1) /* added to a slot's reference unless that is a tuple's head */
@@ -40,6 +40,9 @@ enum shm_status shm_trie_find(struct shm_op *op, const struct shm_handle *map, s
                               uint64_t key, struct shm_trie_path *path);
 enum shm_status shm_trie_first(struct shm_op *op, const struct shm_handle *map, shm_word *root,
                                struct shm_trie_path *path);
+
+/* Lists the keys from `list->from` up, in order, until the list is full. */
+enum shm_status shm_trie_list(struct shm_op *op, const shm_word *root, struct shm_key_list *list);
 
 /* Adds an absent key. It may allocate, so it is the first step of its transaction. */
 enum shm_status shm_trie_insert(struct shm_op *op, const struct shm_handle *map,

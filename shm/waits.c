@@ -43,7 +43,7 @@ bool shm_waits_next(struct shm_root *root, uint32_t *cursor, struct shm_waiter *
         struct shm_wait *wait = &root->waits[(*cursor)++];
         /* [wait] pairs with shm_wait_begin(). */
         uint64_t reason = atomic_load(&wait->reason.bits);
-        if (reason < SHM_WAIT_ROOM || reason > SHM_WAIT_MEMORY)
+        if (reason < SHM_WAIT_ROOM || reason >= SHM_WAIT_REASONS)
             continue;
         waiter->wait = wait;
         waiter->reason = (enum shm_wait_reason)reason;

@@ -305,6 +305,16 @@ TSTAGE_API int tstage_map_peek(tstage_object *map, int64_t key, const int32_t *i
 TSTAGE_API int tstage_map_pop(tstage_object *map, int64_t *key, const int32_t *indices,
                               tstage_tensor **out, size_t count, int64_t timeout_ns);
 TSTAGE_API int tstage_map_incomplete_size(tstage_object *map, int64_t timeout_ns, uint64_t *size);
+/* Whether the key has a ready tuple. Like the next two, it waits only for another's update. */
+TSTAGE_API int tstage_map_contains(tstage_object *map, int64_t key, int64_t timeout_ns,
+                                   bool *found);
+/* The ready keys in increasing order; the caller frees *keys with free(). Hand-offs go on
+ * meanwhile, so a key that comes or goes during the call may or may not be listed. */
+TSTAGE_API int tstage_map_keys(tstage_object *map, int64_t timeout_ns, int64_t **keys,
+                               size_t *count);
+/* Drops the key's ready tuple and its incomplete one. *found says whether there was either, and
+ * `found` may be NULL. */
+TSTAGE_API int tstage_map_discard(tstage_object *map, int64_t key, int64_t timeout_ns, bool *found);
 
 TSTAGE_API int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values, size_t count,
                                 int64_t timeout_ns);
@@ -335,6 +345,9 @@ TSTAGE_API int tstage_iterator_make(tstage_iterator *iterator, tstage_object *so
  * is, has a shape other than the declared one. */
 TSTAGE_API int tstage_iterator_get_next(tstage_iterator *iterator, tstage_tensor **out,
                                         size_t count, int64_t timeout_ns);
+/* For a feed whose producer is being restarted. Returns once the feed has a producer, has been
+ * finished, or has a tuple for this iterator. INVALID_ARGUMENT: the source is no feed. */
+TSTAGE_API int tstage_iterator_wait_for_producer(tstage_iterator *iterator, int64_t timeout_ns);
 /* How many tuples a feed has dropped for this iterator since its make, up to its latest get. */
 TSTAGE_API uint64_t tstage_iterator_skipped(const tstage_iterator *iterator);
 TSTAGE_API void tstage_iterator_release(tstage_iterator *iterator);

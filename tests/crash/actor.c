@@ -59,6 +59,8 @@ static int table_command(const char *word)
     if (strcmp(word, "map-miss") == 0)
         return timed_out(tstage_map_get(map, step.number, step.indices, step.tensors, step.count,
                                         BRIEF_WAIT_NS));
+    if (strcmp(word, "map-discard") == 0)
+        return tstage_map_discard(map, step.number, WAIT_NS, NULL);
     if (strcmp(word, "map-clear") == 0)
         return tstage_object_clear(map, WAIT_NS);
     if (strcmp(word, "queue-put") == 0)

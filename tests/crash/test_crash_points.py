@@ -90,6 +90,11 @@ SCENARIOS = {
         {"map": [(2, 0)], "incomplete": 1},
         fill_map,
     ),
+    "map discards": Scenario(
+        ["map-put 2 1", "map-discard 2", "map-discard 3", "map-discard 9"],
+        {"map": [(1, 0), (1, 1)]},
+        fill_map,
+    ),
     "map clear": Scenario(
         ["map-clear"],
         {},

@@ -55,6 +55,8 @@ struct shm_kind {
                             uint32_t shard_count, struct shm_reader **out);
     enum shm_status (*next)(struct shm_op *op, const struct shm_handle *object,
                             struct shm_reader *reader, int64_t *key, struct shm_read *read);
+    enum shm_status (*await_producer)(struct shm_op *op, const struct shm_handle *object,
+                                      const struct shm_reader *reader);
     bool (*leave)(const struct shm_handle *object, struct shm_reader *reader, uint32_t client);
 };
 

@@ -189,6 +189,8 @@ enum shm_wait_reason {
     SHM_WAIT_MUTEX,
     SHM_WAIT_LOCK,
     SHM_WAIT_MEMORY,
+    SHM_WAIT_PRODUCER,
+    SHM_WAIT_REASONS
 };
 
 /* A sleeping call; see waits.h. Its client claims it by `client` and publishes it by `reason`. */

@@ -7,6 +7,10 @@
 
 #include <shm/space.h>
 
+/* Work that grows with a container is done this many blocks at a time, with no lock kept between.
+ */
+#define SHM_STRETCH 1024
+
 enum shm_status {
     SHM_OK = 0,
 
@@ -38,7 +42,7 @@ struct shm_want {
     bool unextended; /* it will extend another block's cells, so it must bring no chain along */
 };
 
-#define SHM_MAX_TO_RELEASE (TSTAGE_MAX_COMPONENTS + 4)
+#define SHM_MAX_TO_RELEASE (2 * (TSTAGE_MAX_COMPONENTS + 2))
 
 /* Hints that a thread keeps from one operation to the next. The addresses are only prefetched. */
 struct shm_thread_hints {

@@ -13,6 +13,20 @@ enum shm_status shm_map_peek(struct shm_op *op, const struct shm_handle *map, in
 /* Takes from the smallest ready key, in unordered maps too. */
 enum shm_status shm_map_pop(struct shm_op *op, const struct shm_handle *map, int64_t *key,
                             struct shm_read *read);
+enum shm_status shm_map_contains(struct shm_op *op, const struct shm_handle *map, int64_t key,
+                                 bool *found);
+/* Drops the key's ready tuple and its incomplete one, together. */
+enum shm_status shm_map_discard(struct shm_op *op, const struct shm_handle *map, int64_t key,
+                                bool *found);
+
+/* The first ready keys from `from` up. A list that is not full has the last of them. */
+struct shm_key_list {
+    int64_t from;
+    int64_t *keys; /* with room for SHM_STRETCH */
+    size_t count;
+};
+enum shm_status shm_map_keys(struct shm_op *op, const struct shm_handle *map,
+                             struct shm_key_list *list);
 
 enum shm_status shm_queue_put(struct shm_op *op, const struct shm_handle *queue,
                               const struct shm_tuple *tuple);

@@ -21,6 +21,12 @@ enum shm_step_kind {
     SHM_STEP_KIND_MASK = 3,
 };
 
+/* Nothing checks the journal's length during an update, so each file proves its longest with this.
+ * `releases` counts the blocks that the update takes or disposes of. */
+#define SHM_TXN_FITS(steps, releases)                                                              \
+    _Static_assert((steps) <= SHM_JOURNAL_STEPS && (releases) <= SHM_MAX_TO_RELEASE,               \
+                   "an update outgrows its journal")
+
 static inline struct shm_lane *shm_usual_lane(const struct shm_op *op)
 {
     return &op->space->root->lanes[(op->space->client + op->hints->lane_shift) % SHM_LANES];
