@@ -24,6 +24,7 @@ add_project_arguments(
 threads_dep = dependency('threads')
 jansson_dep = dependency('jansson')
 
+subdir('platform')
 subdir('shm')
 subdir('device')
 subdir('broker')

@@ -33,6 +33,6 @@ broker_main = files('main.c')
 tstaged = executable(
   'tstaged',
   broker_sources + broker_main,
-  dependencies: [shm_dep, device_pages_dep, jansson_dep],
+  dependencies: [shm_dep, device_pages_dep, platform_dep, jansson_dep],
   install: true,
 )

@@ -18,7 +18,7 @@ tstage_cli = executable(
   'text.c',
   'top.c',
   'wait.c',
-  dependencies: [tstage_static_dep, jansson_dep, cc.find_library('dl', static: false)],
+  dependencies: [tstage_static_dep, platform_dep, jansson_dep, cc.find_library('dl', static: false)],
   install: true,
 )
 

@@ -107,6 +107,16 @@ def test_healthy_host_with_odd_nodes_gets_no_advice(tmp_path):
             "advice.*limited to 64M",
             "sudo tee /sys/fs/cgroup/memory/memory.limit_in_bytes",
         ),
+        (
+            {"sys/fs/cgroup/pods/memory.high": 128 << 20},
+            "advice.*limited to 128M",
+            "sudo tee /sys/fs/cgroup/pods/memory.high",
+        ),
+        (
+            {"proc/self/cgroup": "0::/", "sys/fs/cgroup/unified/memory.max": 32 << 20},
+            "advice.*limited to 32M",
+            "sudo tee /sys/fs/cgroup/unified/memory.max",
+        ),
         ({"proc/self/status": process_status("0")}, "advice.*0 of 0,10", "--cpuset-mems 0,10"),
         (WITH_GPU, "advice.*no NVIDIA driver", "modprobe nvidia"),
         (WITH_GPU | {f"{GPU}/numa_node": -1}, "advice.*which node", f"tee /{GPU}/numa_node"),

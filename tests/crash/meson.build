@@ -19,7 +19,7 @@ executable(
 executable(
   'crashing_tstaged',
   broker_sources + broker_main,
-  dependencies: [crash_shm_dep, device_pages_dep, jansson_dep],
+  dependencies: [crash_shm_dep, device_pages_dep, platform_dep, jansson_dep],
 )
 
 executable(
@@ -27,7 +27,7 @@ executable(
   'forgetful_recovery.c',
   objects: tstaged.extract_all_objects(recursive: false),
   link_args: '-Wl,--wrap=shm_journal_settle',
-  dependencies: [shm_dep, device_pages_dep, jansson_dep],
+  dependencies: [shm_dep, device_pages_dep, platform_dep, jansson_dep],
 )
 
 executable('storm', 'storm.c', 'storm_workers.c', dependencies: tstage_static_dep)

@@ -10,12 +10,13 @@ HEADER = ROOT / "libclient/include/tstage.h"
 
 # What each folder may include from the others; any may take the header's types.
 MAY_INCLUDE = {
+    "platform": {"platform"},
     "shm": {"shm"},
     "device": {"device"},
-    "broker": {"shm", "device"},
+    "broker": {"platform", "shm", "device"},
     "libclient": {"shm", "device"},
     "libclient/python": set(),
-    "cli": set(),
+    "cli": {"platform"},
 }
 
 
@@ -65,7 +66,9 @@ def test_a_layer_includes_only_what_is_below_it(layer):
             )
 
 
-@pytest.mark.parametrize("archive", ["shm/libshm.a", "device/libdevice.a", "broker/tstaged"])
+@pytest.mark.parametrize(
+    "archive", ["platform/libplatform.a", "shm/libshm.a", "device/libdevice.a", "broker/tstaged"]
+)
 def test_the_lower_layers_and_the_broker_call_nothing_in_the_library(archive):
     assert not [name for name in symbols(BUILD / archive) if name.startswith("tstage_")]
 
