@@ -2,20 +2,8 @@
 #include "text.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #define POLL_NS (50 * NS_PER_MS)
-
-/* The library never sees the name, and one that it would refuse would be awaited for ever. */
-static bool can_be_name(const char *name)
-{
-    json_t *utf8 = json_string(name);
-    bool valid = utf8 && *name && strlen(name) <= TSTAGE_MAX_NAME;
-    json_decref(utf8);
-    for (const unsigned char *c = (const unsigned char *)name; valid && *c; c++)
-        valid = *c >= ' ' && *c != 0x7f && !(*c == 0xc2 && c[1] < 0xa0);
-    return valid;
-}
 
 /* Only the broker can say: in a user namespace, our uid is not the one that it sees. Returns a
  * library status. The caller frees the name. */
@@ -45,11 +33,9 @@ static int wait_main(const struct arguments *args)
     int64_t timeout = option_duration_ns(args, OPT_TIMEOUT, TSTAGE_FOREVER);
     int64_t start = now_ns();
     const char *object = args->operand_count ? args->operands[0] : NULL;
-    if (object && !can_be_name(object)) {
-        complain("'%s' cannot name an object: use 1 to %d bytes of UTF-8 with no control character",
-                 object, TSTAGE_MAX_NAME);
-        return EXIT_USAGE;
-    }
+    /* No request carries the name, so one that can never exist would be awaited for ever. */
+    if (object && tstage_name_check(object, false) != TSTAGE_OK)
+        return conclude(TSTAGE_INVALID_ARGUMENT);
     if (object)
         opts.container = named_container(args);
     opts.timeout_ns = 1; /* one attempt: the loop below does the waiting */
