@@ -17,11 +17,11 @@
 /* Descriptors in unread replies count against the broker's own limit. This is some 16 replies. */
 #define MAX_UNREAD_BYTES 40000
 
-void connection_turn_away(int fd, const char *reason)
+void connection_turn_away(int fd, int status, const char *reason)
 {
     struct answer answer;
     answer_init(&answer);
-    refuse(&answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot take a connection: %s", reason);
+    refuse(&answer, status, "the broker cannot take a connection: %s", reason);
     answer.reply.serial = SHM_PARTING_SERIAL;
     send(fd, &answer.reply, sizeof(answer.reply), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
@@ -44,7 +44,8 @@ static void limit_unattached(struct broker *broker, uid_t uid)
             oldest = connection;
     }
     if (count > 1 && count > unattached_allowance()) {
-        connection_turn_away(oldest->socket.fd, "this user has too many that have not attached");
+        connection_turn_away(oldest->socket.fd, TSTAGE_RESOURCE_EXHAUSTED,
+                             "this user has too many that have not attached");
         connection_close(oldest);
     }
 }
@@ -53,7 +54,7 @@ void connection_accept(struct broker *broker, int fd, void (*ready)(struct watch
 {
     struct connection *connection = calloc(1, sizeof(*connection));
     if (!connection) {
-        connection_turn_away(fd, "it is out of memory");
+        connection_turn_away(fd, TSTAGE_RESOURCE_EXHAUSTED, "it is out of memory");
         close(fd);
         return;
     }

@@ -16,7 +16,7 @@ struct connection {
 };
 
 /* Says why the caller is about to close the socket. */
-void connection_turn_away(int fd, const char *reason);
+void connection_turn_away(int fd, int status, const char *reason);
 void connection_accept(struct broker *broker, int fd, void (*ready)(struct watch *));
 void connection_attach(struct connection *connection, struct member *member);
 /* That of a member is closed only by member_free(). */

@@ -52,7 +52,7 @@ static void recover(struct container *container, uint32_t client, bool holds_not
     }
 }
 
-static bool any_member(const struct broker *broker)
+bool any_member(const struct broker *broker)
 {
     const struct container *container;
     EACH_CONTAINER (container, broker)

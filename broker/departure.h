@@ -7,3 +7,5 @@
 
 void member_shut_down(struct member *member);
 void member_depart(struct member *member, bool holds_nothing);
+/* Whether any client is attached to any container. */
+bool any_member(const struct broker *broker);

@@ -6,56 +6,71 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <libgen.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define PRIVATE_FOLDER "/tstage-XXXXXX"
-#define PRIVATE_SOCKET "/tstage.sock"
 #define PROBE_MS 200
+
+/* Admits to an abstract socket whom the mode of a socket file would. */
+static bool admits(const struct listener *listener, int fd)
+{
+    if (!socket_is_private(listener->path))
+        return true;
+    struct peer peer = {0};
+    bool known = peer_identify(fd, &peer);
+    bool admitted = known && (peer.uid == geteuid() || peer.uid == 0 ||
+                              peer_in_group(&peer, listener->broker->options.group));
+    free(peer.groups);
+    if (known && !admitted) {
+        struct shm_text reason = {""};
+        shm_text_add(&reason, "it is private, and not open to user %u", peer.uid);
+        connection_turn_away(fd, TSTAGE_PERMISSION_DENIED, reason.text);
+    }
+    return admitted;
+}
 
 static void accept_one(struct watch *watch)
 {
     struct listener *listener = OWNER_OF(watch, struct listener, socket);
     int fd = accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (fd >= 0) {
+    if (fd >= 0 && admits(listener, fd)) {
         server_accept(listener->broker, fd);
+    } else if (fd >= 0) {
+        close(fd);
     } else if (errno == EMFILE || errno == ENFILE) {
         /* Turn the caller away, or it would stay pending and keep the loop spinning. */
         close(listener->spare_fd);
         fd = accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC);
         if (fd >= 0) {
-            connection_turn_away(fd, "it has too many open files; raise its ulimit -n");
+            connection_turn_away(fd, TSTAGE_RESOURCE_EXHAUSTED,
+                                 "it has too many open files; raise its ulimit -n");
             close(fd);
         }
         listener->spare_fd = fcntl(watch->fd, F_DUPFD_CLOEXEC, 0);
     }
 }
 
-static bool make_private_folder(struct listener *listener, struct shm_text *path)
+/* Random, so that nobody can take the name first. */
+static bool make_private_path(struct shm_text *path)
 {
-    const char *base = getenv("TMPDIR");
-    size_t room = sizeof(listener->address.sun_path) - sizeof(PRIVATE_FOLDER PRIVATE_SOCKET);
-    if (!base || base[0] != '/' || strlen(base) > room || access(base, W_OK | X_OK) < 0)
-        base = "/tmp";
-    shm_text_add(path, "%s" PRIVATE_FOLDER, base);
-    if (!mkdtemp(path->text))
-        return give_up("cannot make a folder in %s: %s", shm_quote(base).text, strerror(errno));
-    listener->private_folder = *path;
-    if (listener->broker->options.group != SHM_NO_ID)
-        chmod(path->text, 0711);
-    shm_text_add(path, PRIVATE_SOCKET);
+    uint64_t number;
+    if (getrandom(&number, sizeof(number), 0) != sizeof(number))
+        return give_up("cannot draw a name for the socket: %s", strerror(errno));
+    shm_text_add(path, PRIVATE_SOCKET_PREFIX "%u-%016" PRIx64, geteuid(), number);
     return true;
 }
 
 static bool make_folder(struct listener *listener, bool must_be_ours)
 {
-    struct sockaddr_un copy = listener->address;
-    const char *folder = dirname(copy.sun_path);
+    char copy[SOCKET_PATH_SIZE];
+    const char *folder = dirname(memcpy(copy, listener->path, sizeof(copy)));
     struct stat info;
     umask(0022);
     if (mkdir(folder, listener->broker->options.group == SHM_NO_ID ? 0700 : 0755) < 0 &&
@@ -75,7 +90,7 @@ static bool choose_path(struct listener *listener)
     const char *path = listener->broker->options.socket;
     bool is_default = false;
     if (!path && listener->broker->options.private_fd >= 0) {
-        if (!make_private_folder(listener, &made))
+        if (!make_private_path(&made))
             return false;
         path = made.text;
     }
@@ -86,14 +101,13 @@ static bool choose_path(struct listener *listener)
         path = made.text;
         is_default = true;
     }
-    if (strlen(path) >= sizeof(listener->address.sun_path))
+    if (strlen(path) >= sizeof(listener->path))
         return give_up("the socket's path has %zu bytes, and Linux allows %zu: %s", strlen(path),
-                       sizeof(listener->address.sun_path) - 1, shm_quote(path).text);
-    memcpy(listener->address.sun_path, path, strlen(path) + 1);
-    snprintf(listener->lock_path, sizeof(listener->lock_path), "%s.lock",
-             listener->address.sun_path);
-    listener->broker->options.socket = listener->address.sun_path;
-    return make_folder(listener, is_default);
+                       sizeof(listener->path) - 1, shm_quote(path).text);
+    memcpy(listener->path, path, strlen(path) + 1);
+    snprintf(listener->lock_path, sizeof(listener->lock_path), "%s.lock", listener->path);
+    listener->broker->options.socket = listener->path;
+    return socket_is_private(path) || make_folder(listener, is_default);
 }
 
 static bool refuse_second_broker(struct listener *listener)
@@ -110,9 +124,9 @@ static int probe(struct listener *listener, bool *answered)
     int fd = socket_state.fd;
     if (fd < 0)
         return errno;
-    int cause = connect(fd, (struct sockaddr *)&listener->address, sizeof(listener->address)) < 0
-                    ? errno
-                    : 0;
+    struct sockaddr_un address;
+    socklen_t length = socket_address(listener->path, &address);
+    int cause = connect(fd, (struct sockaddr *)&address, length) < 0 ? errno : 0;
     char byte;
     if (answered)
         *answered = !cause && send(fd, "", 0, MSG_NOSIGNAL) == 0 &&
@@ -172,31 +186,39 @@ static bool clear_stale_socket(struct listener *listener)
            give_up("cannot remove the stale socket %s: %s", shm_quote(path).text, strerror(errno));
 }
 
-bool listener_open(struct listener *listener)
+static bool claim_socket_file(struct listener *listener)
 {
-    if (!choose_path(listener) || !take_lock(listener) || !clear_stale_socket(listener))
-        return false;
-    const char *path = listener->broker->options.socket;
+    const char *path = listener->path;
     uint32_t group = listener->broker->options.group;
-    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    umask(0177);
-    bool bound = fd >= 0 &&
-                 bind(fd, (struct sockaddr *)&listener->address, sizeof(listener->address)) == 0 &&
-                 lstat(path, &listener->socket_file) == 0;
-    if (bound && group != SHM_NO_ID &&
-        (lchown(path, (uid_t)-1, group) < 0 || chmod(path, 0660) < 0))
-        return give_up("cannot give %s to group %u, of which this user has to be a member: %s",
-                       shm_quote(path).text, group, strerror(errno));
-    if (!bound || listen(fd, SOMAXCONN) < 0 ||
-        !watch_start(&listener->broker->loop, &listener->socket, fd, accept_one))
+    if (lstat(path, &listener->socket_file) < 0)
         return give_up("cannot listen on %s: %s", shm_quote(path).text, strerror(errno));
-    listener->spare_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    return true;
+    return group == SHM_NO_ID || (lchown(path, (uid_t)-1, group) == 0 && chmod(path, 0660) == 0) ||
+           give_up("cannot give %s to group %u, of which this user has to be a member: %s",
+                   shm_quote(path).text, group, strerror(errno));
 }
 
-bool listener_made_folder(struct listener *listener)
+bool listener_open(struct listener *listener)
 {
-    return listener->private_folder.text[0];
+    if (!choose_path(listener))
+        return false;
+    bool is_file = !socket_is_private(listener->path);
+    if (is_file && (!take_lock(listener) || !clear_stale_socket(listener)))
+        return false;
+
+    struct sockaddr_un address;
+    socklen_t length = socket_address(listener->path, &address);
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    umask(0177);
+    bool bound = fd >= 0 && bind(fd, (struct sockaddr *)&address, length) == 0;
+    if (!bound && errno == EADDRINUSE)
+        return refuse_second_broker(listener);
+    if (bound && is_file && !claim_socket_file(listener))
+        return false;
+    if (!bound || listen(fd, SOMAXCONN) < 0 ||
+        !watch_start(&listener->broker->loop, &listener->socket, fd, accept_one))
+        return give_up("cannot listen on %s: %s", shm_quote(listener->path).text, strerror(errno));
+    listener->spare_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    return true;
 }
 
 /* If somebody has cleaned our files away, their names may be another broker's by now. */
@@ -210,11 +232,9 @@ static void unlink_if_ours(const char *path, const struct stat *ours)
 
 void listener_close(struct listener *listener)
 {
-    unlink_if_ours(listener->address.sun_path, &listener->socket_file);
+    unlink_if_ours(listener->path, &listener->socket_file);
     if (listener->socket.fd >= 0)
         close(listener->spare_fd);
     watch_close(&listener->socket);
     unlink_if_ours(listener->lock_path, &listener->lock_file);
-    if (listener->private_folder.text[0])
-        rmdir(listener->private_folder.text);
 }

@@ -1,27 +1,28 @@
-/* The socket's place in the file system. A lock file beside it, which the kernel unlocks when its
- * broker dies, tells a live socket from a stale one without a race between two starters. */
+/* The listening socket: a file, or a private broker's abstract socket.
+ *
+ * A lock file beside a socket file, which the kernel unlocks when its broker dies, tells a live
+ * socket from a stale one without a race between two starters. */
 #pragma once
 
 #include "broker.h"
 
+#include <platform/socket_address.h>
+
 #include <sys/stat.h>
-#include <sys/un.h>
 
 struct listener {
     struct broker *broker;
     struct watch socket;
-    struct sockaddr_un address;
-    char lock_path[sizeof(((struct sockaddr_un *)NULL)->sun_path) + sizeof(".lock")];
-    struct shm_text private_folder;
+    char path[SOCKET_PATH_SIZE];
+    char lock_path[SOCKET_PATH_SIZE + sizeof(".lock")];
     struct stat lock_file, socket_file; /* with no links until they are ours */
     int spare_fd;
 };
 
 #define LISTENER_INIT(its_broker)                                                                  \
     {                                                                                              \
-        .broker = (its_broker), .socket.fd = -1, .address.sun_family = AF_UNIX                     \
+        .broker = (its_broker), .socket.fd = -1                                                    \
     }
 
 bool listener_open(struct listener *listener);
-bool listener_made_folder(struct listener *listener);
 void listener_close(struct listener *listener);

@@ -5,16 +5,15 @@
 #include "log.h"
 #include "removal.h"
 #include "server.h"
+#include "signals.h"
 #include "truncation.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
@@ -23,26 +22,6 @@
 static void stop(struct watch *watch)
 {
     watch->loop->stopping = true;
-}
-
-static bool watch_signals(struct broker *broker)
-{
-    static struct watch signals;
-    sigset_t ending;
-    sigemptyset(&ending);
-    sigaddset(&ending, SIGINT);
-    sigaddset(&ending, SIGTERM);
-    /* A blocked signal is delivered even if nohup has had it ignored. */
-    struct sigaction hangup;
-    if (sigaction(SIGHUP, NULL, &hangup) < 0 || hangup.sa_handler != SIG_IGN)
-        sigaddset(&ending, SIGHUP);
-    sigprocmask(SIG_BLOCK, &ending, NULL);
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGTTOU, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
-    container_guard_against_sigbus(broker);
-    return watch_start(&broker->loop, &signals, signalfd(-1, &ending, SFD_CLOEXEC), stop) ||
-           give_up("cannot watch for signals: %s", strerror(errno));
 }
 
 /* A pidfd follows the process. PR_SET_PDEATHSIG would follow the thread that started us, and a pipe
@@ -118,13 +97,11 @@ static void tell_systemd_ready(void)
         close(fd);
 }
 
-static void announce(struct broker *broker, struct listener *listener)
+static void announce(struct broker *broker)
 {
     struct options *options = &broker->options;
     if (options->private_fd >= 0) {
-        dprintf(options->private_fd, "%c%s",
-                listener_made_folder(listener) ? SHM_STARTED_IN_OWN_FOLDER : SHM_STARTED,
-                options->socket);
+        dprintf(options->private_fd, "%c%s", SHM_STARTED, options->socket);
         close(options->private_fd);
         log_to_starter(-1);
     } else if (!options->exit_when_idle) {
@@ -139,6 +116,7 @@ int main(int argc, char **argv)
     static struct broker state = BROKER_INIT(state);
     struct broker *broker = &state;
     struct listener listener = LISTENER_INIT(broker);
+    struct signals signals;
     struct restore restore;
     int status = options_parse(argc, argv, &broker->options);
     if (status >= 0)
@@ -148,14 +126,15 @@ int main(int argc, char **argv)
         close_inherited_fds(broker);
     occupy_standard_fds();
     raise_fd_limit();
+    container_guard_against_sigbus(broker);
     broker->started_at = shm_now();
 
-    bool started = loop_open(&broker->loop) && watch_signals(broker) &&
+    bool started = loop_open(&broker->loop) && signals_watch(&signals, broker) &&
                    (!is_private || watch_parent(broker)) && listener_open(&listener) &&
                    store_open(&broker->store, &broker->options) &&
                    restore_containers(&restore, broker) && settle_memory_options(broker);
     if (started) {
-        announce(broker, &listener);
+        announce(broker);
         server_run(broker, &restore);
     }
 

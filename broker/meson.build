@@ -21,6 +21,7 @@ broker_sources = files(
   'requests.c',
   'restore.c',
   'server.c',
+  'signals.c',
   'status.c',
   'store.c',
   'task.c',

@@ -21,6 +21,7 @@ struct options {
     uint64_t huge_page_size;
     uint32_t group;
     bool exit_when_idle;
+    bool stay_for_clients;
     int private_fd; /* where a private broker reports its socket, or why it has none; else -1 */
     pid_t parent;
 };

@@ -2,6 +2,8 @@
 #include "reading.h"
 #include "text.h"
 
+#include <platform/socket_address.h>
+
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -155,8 +157,9 @@ static void examine_socket(const struct tstage_connect_opts *opts)
         examine_broker(&reading);
     } else if (status == TSTAGE_PERMISSION_DENIED) {
         finding(PROBLEM, "socket", "%s", tstage_last_error());
-        remedy("sudo usermod -aG \"$(stat -c %%G %s)\" \"$USER\"  # then log in again",
-               socket ? socket : "/run/tstage/tstage.sock");
+        if (!socket || !socket_is_private(named))
+            remedy("sudo usermod -aG \"$(stat -c %%G %s)\" \"$USER\"  # then log in again",
+                   socket ? socket : "/run/tstage/tstage.sock");
         remedy("tstage run -- python train.py  # or use a broker of your own");
     } else if (socket && status != TSTAGE_INVALID_ARGUMENT) {
         finding(PROBLEM, "socket", "%s", tstage_last_error());

@@ -10,6 +10,7 @@ tstage_cli = executable(
   'main.c',
   'metrics.c',
   'objects.c',
+  'private_brokers.c',
   'reading.c',
   'report.c',
   'run.c',

@@ -127,7 +127,7 @@ SLOW_PATH int client_choose_device(const tstage_client *client, const char *text
 
 const char *tstage_client_socket(const tstage_client *client)
 {
-    return client->link.address.sun_path;
+    return client->link.path;
 }
 
 const char *tstage_client_container(const tstage_client *client)

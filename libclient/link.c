@@ -18,14 +18,14 @@
 
 static struct shm_text quoted_path(const struct link *link)
 {
-    return shm_quote(link->address.sun_path);
+    return shm_quote(link->path);
 }
 
 /* Absolute if it fits, so that the path still works after a chdir, and in another process. */
 static int set_path(struct link *link, const char *path)
 {
-    char *room = link->address.sun_path;
-    size_t size = sizeof(link->address.sun_path);
+    char *room = link->path;
+    size_t size = sizeof(link->path);
     if (strlen(path) >= size)
         return fail(TSTAGE_INVALID_ARGUMENT,
                     "the socket's path has %zu bytes, and Linux allows %zu: %s", strlen(path),
@@ -38,7 +38,6 @@ static int set_path(struct link *link, const char *path)
 int link_init(struct link *link, const struct tstage_connect_opts *opts)
 {
     *link = (struct link){.fd = -1,
-                          .address.sun_family = AF_UNIX,
                           .timeout_ns = opts->timeout_ns ? opts->timeout_ns : DEFAULT_TIMEOUT};
     if (opts->hooks)
         link->hooks = *opts->hooks;
@@ -61,14 +60,39 @@ int link_keep_fd(int fd)
 /* Returns 0 or an errno. */
 static int try_connect(struct link *link)
 {
+    struct sockaddr_un address;
+    socklen_t length = socket_address(link->path, &address);
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd >= 0 && connect(fd, (struct sockaddr *)&link->address, sizeof(link->address)) == 0) {
+    if (fd >= 0 && connect(fd, (struct sockaddr *)&address, length) == 0) {
         link->fd = link_keep_fd(fd);
         return 0;
     }
     int cause = errno;
     if (fd >= 0)
         close(fd);
+    return cause;
+}
+
+/* Hangs up unless the broker is this user's, root's or `trusted`'s. */
+static bool keep_if_trusted(struct link *link, uid_t trusted)
+{
+    struct ucred broker;
+    socklen_t length = sizeof(broker);
+    if (getsockopt(link->fd, SOL_SOCKET, SO_PEERCRED, &broker, &length) == 0 &&
+        (broker.uid == geteuid() || broker.uid == 0 || broker.uid == trusted))
+        return true;
+    close(link->fd);
+    link->fd = -1;
+    return false;
+}
+
+/* Anyone can take a private broker's name once it has ended. That counts as no broker. */
+static int try_given_socket(struct link *link)
+{
+    int cause = try_connect(link);
+    if (cause == 0 && socket_is_private(link->path) &&
+        !keep_if_trusted(link, private_socket_user(link->path)))
+        return ECONNREFUSED;
     return cause;
 }
 
@@ -81,14 +105,8 @@ static bool may_yet_appear(int cause)
 static int try_default_sockets(struct link *link)
 {
     int cause = set_path(link, shm_user_socket().text) == TSTAGE_OK ? try_connect(link) : ENOENT;
-    struct ucred broker;
-    socklen_t length = sizeof(broker);
-    if (cause == 0 && (getsockopt(link->fd, SOL_SOCKET, SO_PEERCRED, &broker, &length) < 0 ||
-                       (broker.uid != geteuid() && broker.uid != 0))) {
-        close(link->fd);
-        link->fd = -1;
+    if (cause == 0 && !keep_if_trusted(link, geteuid()))
         return EPERM;
-    }
     if (!may_yet_appear(cause))
         return cause;
     set_path(link, SHM_SYSTEM_SOCKET);
@@ -109,6 +127,11 @@ static int explain_no_broker(const struct link *link, bool searched, int cause)
     if (cause == EMFILE || cause == ENFILE)
         return fail(TSTAGE_RESOURCE_EXHAUSTED, "cannot open a socket: %s; raise ulimit -n",
                     strerror(cause));
+    if (cause == ECONNREFUSED && socket_is_private(link->path))
+        return fail(TSTAGE_UNAVAILABLE,
+                    "no broker is listening on %s: that private broker has ended, or is in another "
+                    "network namespace, where only one started with a --socket file can be reached",
+                    quoted_path(link).text);
     return fail(TSTAGE_UNAVAILABLE,
                 "no broker is listening on %s%s%s (%s); start `tstaged`, or run the job under "
                 "`tstage run --`",
@@ -126,10 +149,10 @@ int link_pause(const struct link *link)
 
 int link_dial(struct link *link, int64_t deadline)
 {
-    bool searching = !link->address.sun_path[0];
+    bool searching = !link->path[0];
     link_will_block(link);
     for (;;) {
-        int cause = searching ? try_default_sockets(link) : try_connect(link);
+        int cause = searching ? try_default_sockets(link) : try_given_socket(link);
         if (cause == 0)
             return TSTAGE_OK;
         if (!may_yet_appear(cause) || shm_now() >= deadline)

@@ -3,14 +3,14 @@
 
 #include "error.h"
 
+#include <platform/socket_address.h>
 #include <shm/message.h>
 
 #include <pthread.h>
-#include <sys/un.h>
 
 struct link {
     int fd;
-    struct sockaddr_un address;
+    char path[SOCKET_PATH_SIZE];
     int64_t timeout_ns;
     struct tstage_wait_hooks hooks;
     const shm_word *progress; /* while this moves, the broker is busy and not stuck; may be NULL */

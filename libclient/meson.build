@@ -37,7 +37,7 @@ client_includes = include_directories('.')
 tstage_static = static_library(
   'tstage_static',
   client_sources,
-  dependencies: [shm_dep, device_dep, threads_dep],
+  dependencies: [platform_dep, shm_dep, device_dep, threads_dep],
   gnu_symbol_visibility: 'hidden',
   pic: true,
 )
@@ -56,7 +56,7 @@ if not get_option('python')
     'tstage',
     client_sources + shm_sources + device_sources,
     c_args: whole_program,
-    include_directories: [shm_includes, device_includes],
+    include_directories: [platform_includes, shm_includes, device_includes],
     dependencies: [dpdk_ring_dep, threads_dep],
     gnu_symbol_visibility: 'hidden',
     link_args: whole_program + [

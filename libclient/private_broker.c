@@ -2,10 +2,10 @@
 #include "error.h"
 
 #include <shm/message.h>
+#include <shm/sync.h>
 
 #include <errno.h>
 #include <fcntl.h>
-#include <libgen.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
@@ -19,7 +19,8 @@
 #define REPORT_FD 3
 #define MAX_ARGUMENTS 64
 #define EXIT_USAGE 2
-#define STOP_GRACE_MS 10000
+#define STOP_GRACE (10 * SHM_SECOND)
+#define STOP_REPEAT_MS 50
 
 struct tstage_broker {
     pid_t starter;
@@ -50,7 +51,11 @@ static int spawn(const struct tstage_broker_opts *options, int report_fd, pid_t 
     /* In a group of its own, Ctrl-C does not take it from a job that is still cleaning up. */
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+    /* Nor does a signal to the whole job, in the moment before the broker sets its own mask. */
+    sigset_t all;
+    sigfillset(&all);
+    posix_spawnattr_setsigmask(&attributes, &all);
     int cause = listed ? posix_spawnp(pid, options->program, &files, &attributes,
                                       (char *const *)arguments, environ)
                        : ENOMEM;
@@ -116,12 +121,12 @@ int tstage_broker_start(const struct tstage_broker_opts *opts, tstage_broker **o
         await_report(broker, ends[0]);
     close(ends[0]);
 
-    if (broker->report[0] == SHM_STARTED || broker->report[0] == SHM_STARTED_IN_OWN_FOLDER) {
+    if (broker->report[0] == SHM_STARTED) {
         *out = broker;
         return TSTAGE_OK;
     }
     if (!cause && !broker->report[0])
-        send_signal(broker, SIGTERM);
+        send_signal(broker, SIGKILL);
     int status =
         !cause && reap(broker) == EXIT_USAGE ? TSTAGE_INVALID_ARGUMENT : TSTAGE_UNAVAILABLE;
     set_error("cannot start %s: %s", shm_quote(options.program).text,
@@ -142,17 +147,6 @@ int tstage_broker_pid(const tstage_broker *broker)
     return broker->pid;
 }
 
-/* A broker removes these itself, unless it was killed. */
-static void remove_leftovers(tstage_broker *broker)
-{
-    char lock_path[sizeof(broker->report) + sizeof(".lock")];
-    char *socket_path = broker->report + 1;
-    snprintf(lock_path, sizeof(lock_path), "%s.lock", socket_path);
-    unlink(lock_path);
-    unlink(socket_path);
-    rmdir(dirname(socket_path));
-}
-
 void tstage_broker_stop(tstage_broker *broker)
 {
     if (!broker)
@@ -162,14 +156,14 @@ void tstage_broker_stop(tstage_broker *broker)
         free(broker);
         return;
     }
-    send_signal(broker, SIGTERM);
-    send_signal(broker, SIGCONT);
+    /* Repeated, because ours is lost if another process's SIGTERM, which it ignores, is pending. */
     struct pollfd ended = {.fd = broker->pidfd, .events = POLLIN};
-    while (poll(&ended, 1, STOP_GRACE_MS) < 0 && errno == EINTR)
-        ;
+    int64_t deadline = shm_now() + STOP_GRACE;
+    do {
+        send_signal(broker, SIGTERM);
+        send_signal(broker, SIGCONT);
+    } while (poll(&ended, 1, STOP_REPEAT_MS) <= 0 && shm_now() < deadline);
     send_signal(broker, SIGKILL);
     reap(broker);
-    if (broker->report[0] == SHM_STARTED_IN_OWN_FOLDER)
-        remove_leftovers(broker);
     discard(broker);
 }

@@ -428,7 +428,9 @@ struct tstage_broker_opts {
     ((struct tstage_broker_opts){.size = sizeof(struct tstage_broker_opts), __VA_ARGS__})
 
 /* Starts a private broker in a process group of its own and waits until it listens. It exits with
- * this process, not with the calling thread or a forked child. A failure carries its message. */
+ * this process, not with the calling thread, a forked child or a signal from another process.
+ * Unless `args` has a --socket, its socket is no file, and serves only this network namespace.
+ * A failure carries its message. */
 TSTAGE_API int tstage_broker_start(const struct tstage_broker_opts *opts, tstage_broker **out);
 TSTAGE_API const char *tstage_broker_socket(const tstage_broker *broker);
 TSTAGE_API int tstage_broker_pid(const tstage_broker *broker);

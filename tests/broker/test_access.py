@@ -3,15 +3,16 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
 import numpy
 import pytest
-from support.build import TSTAGED
+from support.build import BUILD, TSTAGED
 from support.pages import MIB
 from support.processes import PATIENCE, children_of, stopped, until
-from support.shell import needs_root
+from support.shell import as_user, needs_root
 from support.tables import filled, first, names, until_memory_returns
 
 import tstage
@@ -295,3 +296,44 @@ def test_equal_pids_in_two_namespaces_stay_distinct(namespaces, daemons, tmpfs, 
         for tenant in (doomed, spared):
             tenant.kill()
             tenant.wait()
+
+
+@pytest.mark.parametrize("group", [None, TEAM])
+def test_a_private_broker_admits_only_its_user_its_group_and_root(acting_as, spawn, folder, group):
+    for program in (BUILD / "cli/tstage", TSTAGED):
+        shutil.copy(program, folder)
+    options = [f"--group={group}"] if group else []
+    script = ["sh", "-c", "echo $TSTAGE_SOCKET; read line"]
+    job = spawn(*as_user(OWNER, *GROUPS[OWNER]), folder / "tstage", "run", *options, *script)
+    path = job.stdout.readline().strip()
+
+    def use():
+        assert_works(tstage.connect(path, timeout=0))
+
+    use()
+    for user in (OWNER, TEAMMATE) if group else (OWNER,):
+        acting_as(user, use)
+    for user in (OUTSIDER,) if group else (OUTSIDER, TEAMMATE):
+        with pytest.raises(tstage.PermissionDenied, match=f"not open to user {user}"):
+            acting_as(user, use)
+
+
+def test_another_user_who_takes_a_dead_private_brokers_socket_is_told_nothing(peer):
+    with tstage.Broker() as broker:
+        client = broker.connect()
+
+    def take_the_name():
+        os.setuid(OUTSIDER)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(broker.socket.replace("/@", "\0"))
+            listener.listen()
+            yield
+            with listener.accept()[0] as line:
+                return line.recv(4096)
+
+    impostor = peer(take_the_name)
+    impostor.result()
+    for attempt in (lambda: tstage.connect(broker.socket, timeout=0), client.status):
+        with pytest.raises(tstage.Unavailable):
+            attempt()
+    assert impostor.step() == b""

@@ -14,7 +14,7 @@ executable(
   'actor',
   client_sources + files('actor.c'),
   include_directories: client_includes,
-  dependencies: [crash_shm_dep, device_dep, threads_dep],
+  dependencies: [crash_shm_dep, device_dep, platform_dep, threads_dep],
 )
 executable(
   'crashing_tstaged',

@@ -14,7 +14,7 @@ MAY_INCLUDE = {
     "shm": {"shm"},
     "device": {"device"},
     "broker": {"platform", "shm", "device"},
-    "libclient": {"shm", "device"},
+    "libclient": {"platform", "shm", "device"},
     "libclient/python": set(),
     "cli": {"platform"},
 }

@@ -14,8 +14,9 @@ PROGRAM = os.path.join(os.path.dirname(_native.__file__), "tstaged")
 class Broker:
     """Starts a tstaged on a socket of its own.
 
-    It exits on close() or with this process: never with a thread, a forked child or the last
-    reference to this object. The options are those of tstaged.
+    It exits on close() or with this process: never with a thread, a forked child, the last
+    reference to this object or a signal that another process sends. The options are those of
+    tstaged. Without `socket` it makes no file, and serves only this network namespace.
     """
 
     __slots__ = ("__weakref__", "_closed", "_handle", "_pid", "_socket")
@@ -28,6 +29,7 @@ class Broker:
         pages: Literal["auto", "huge", "normal"] = "auto",
         page_size: SizeLike | None = None,
         hugetlbfs: str | os.PathLike[str] | None = None,
+        socket: str | os.PathLike[str] | None = None,
     ) -> None:
         if pages not in ("auto", "huge", "normal"):
             raise InvalidArgument(f"pages must be 'auto', 'huge' or 'normal', not {pages!r}")
@@ -38,9 +40,11 @@ class Broker:
             options += [b"--page-size", b"%d" % size_in_bytes(page_size, "page_size")]
         if hugetlbfs is not None:
             options += [b"--hugetlbfs", path_bytes(hugetlbfs, "hugetlbfs")]
+        if socket is not None:
+            options += [b"--socket", path_bytes(socket, "socket")]
 
-        self._handle, socket, self._pid = _native.start_broker(os.fsencode(PROGRAM), tuple(options))
-        self._socket = os.fsdecode(socket)
+        self._handle, path, self._pid = _native.start_broker(os.fsencode(PROGRAM), tuple(options))
+        self._socket = os.fsdecode(path)
         self._closed = False
 
     @property

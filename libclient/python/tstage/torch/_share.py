@@ -27,7 +27,7 @@ def _connect_where_trainers_look() -> tstage.Client:
         # Through a shell that exits, so that the broker is nobody's child. If two processes get
         # here at once, the later broker gives up.
         subprocess.run(
-            ["/bin/sh", "-c", '"$0" --exit-when-idle &', PROGRAM],
+            ["/bin/sh", "-c", '"$0" --exit-when-idle --stay-for-clients &', PROGRAM],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

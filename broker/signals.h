@@ -1,0 +1,15 @@
+/* Which signals end the broker.
+ *
+ * A scheduler warns a job by signalling all of its processes, and the job then needs its broker to
+ * save its state. So a broker that belongs to a job blocks every signal that it can. A private one
+ * heeds only its starter, and one with --stay-for-clients only while it has no client. */
+#pragma once
+
+#include "broker.h"
+
+struct signals {
+    struct broker *broker;
+    struct watch watch;
+};
+
+bool signals_watch(struct signals *signals, struct broker *broker);
