@@ -37,8 +37,8 @@ def store(request):
 
 
 @pytest.fixture
-def daemons(folder):
-    """Makes a Daemon, and kills it after the test."""
+def daemons(folder, reserve):
+    """Makes a Daemon, and kills it after the test, before `reserve` waits for its pages."""
     made = []
 
     def make(*options, **keywords):
