@@ -2,7 +2,7 @@
 
 import numpy
 import pytest
-from support.processes import PATIENCE, until
+from support.processes import PATIENCE, in_thread, until
 from support.tables import (
     address,
     bytes_in_use,
@@ -251,3 +251,69 @@ def test_a_producers_death_wakes_readers_and_a_new_producer_carries_on(client, p
     feed.put([1])
     feed.finish()
     assert reader.step() == [1]
+
+
+def test_a_reader_waits_out_each_restart_of_its_producer_and_misses_nothing(client, peer):
+    feed = client.feed("f", ["int64"])
+    reader = reader_of(feed)
+
+    def produce(number):
+        feed.put([number])
+        yield
+
+    for number in range(3):
+        waiting = in_thread(reader.wait_for_producer)
+        until_waiting(client, "f")
+        assert status_of(client, "f")["waiters"][0]["for"] == "producer"
+        producer = peer(produce, number)
+        assert waiting.result(PATIENCE) is None
+        producer.result()
+        assert reader.get_next() == [number]
+        reader.wait_for_producer(timeout=0)
+        producer.kill()
+        with pytest.raises(tstage.Unavailable):
+            reader.get_next()
+
+
+@pytest.mark.parametrize("event", ["a producer that has put nothing", "finish"])
+def test_the_wait_for_a_producer_ends_without_a_tuple(client, event):
+    feed = client.feed("f", ["int64"])
+    reader = reader_of(feed)
+    waiting = in_thread(reader.wait_for_producer)
+    until_waiting(client, "f")
+    feed.finish() if event == "finish" else feed.wait_for_readers(1)
+    waiting.result(PATIENCE)
+    with pytest.raises(tstage.EndOfSequence if event == "finish" else tstage.Timeout):
+        reader.get_next(timeout=0)
+    reader.wait_for_producer(timeout=0)
+
+
+def test_a_producer_that_came_and_went_ends_the_wait_of_those_it_left_a_tuple(broker, client):
+    feed = client.feed("f", ["int64"])
+    even, odd = (reader_of(feed, shard=(index, 2)) for index in range(2))
+    with broker.connect() as other:
+        other.feed("f").put([0])
+    until(lambda: status_of(client, "f")["producers"] == [])
+    even.wait_for_producer(timeout=0)
+    assert even.get_next() == [0]
+    for reader in (even, odd):
+        with pytest.raises(tstage.Timeout, match="producer"):
+            reader.wait_for_producer(timeout=0)
+
+
+def test_only_a_feeds_own_open_reader_can_wait_for_a_producer(client, peer):
+    reader = client.iterator(["int64"])
+    with pytest.raises(tstage.FailedPrecondition, match="no source"):
+        reader.wait_for_producer()
+    for source in (client.queue("q", ["int64"]), client.map("m", ["int64"], ordered=True)):
+        reader.make(source)
+        with pytest.raises(tstage.InvalidArgument, match="only a feed"):
+            reader.wait_for_producer()
+    reader.make(client.feed("f", ["int64"]))
+    with pytest.raises(tstage.FailedPrecondition, match="parent"):
+        peer(reader.wait_for_producer).result()
+    with pytest.raises(TypeError, match="keyword-only"):
+        reader.wait_for_producer(0)
+    reader.close()
+    with pytest.raises(tstage.FailedPrecondition, match="closed"):
+        reader.wait_for_producer()

@@ -38,6 +38,10 @@ def behind_a_slow_reader(client):
     return lambda _reader=reader, **options: feed.put([1], **options)
 
 
+def without_a_producer(client):
+    return reader_of(client.feed("w", ["int64"])).wait_for_producer
+
+
 def held_mutex(client):
     mutex = client.mutex("w")
     lock = mutex.lock()
@@ -63,7 +67,7 @@ WRITES = {
     "feed.put behind a slow reader": behind_a_slow_reader,
     "feed.wait_for_readers": empty("feed", "wait_for_readers", 1),
 }
-WAITS = {**READS, **WRITES, "mutex.lock": held_mutex}
+WAITS = {**READS, **WRITES, "mutex.lock": held_mutex, "wait_for_producer": without_a_producer}
 
 
 def open_waited_on(client):

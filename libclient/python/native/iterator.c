@@ -100,6 +100,16 @@ static PyObject *iterator_next(struct resource *self)
     return values;
 }
 
+static PyObject *iterator_wait_for_producer(struct resource *self, PyObject *const *args,
+                                            Py_ssize_t nargs, PyObject *kwnames)
+{
+    int64_t timeout_ns;
+    if (parse_only_timeout("wait_for_producer", args, nargs, kwnames, &timeout_ns) < 0)
+        return NULL;
+    return none_unless_failed(
+        CALL_ON(self, tstage_iterator_wait_for_producer(self->handle, timeout_ns)));
+}
+
 static PyMethodDef iterator_methods[] = {
     NEW_METHOD(iterator_new),
     FAST_METHOD("make", iterator_make,
@@ -109,6 +119,9 @@ static PyMethodDef iterator_methods[] = {
     FAST_METHOD("get_next", iterator_get_next,
                 "get_next($self, *, timeout=None)\n--\n\n"
                 "Wait for the next tuple and return it, or raise EndOfSequence."),
+    FAST_METHOD("wait_for_producer", iterator_wait_for_producer,
+                "wait_for_producer($self, *, timeout=None)\n--\n\n"
+                "Wait until the feed has a producer, is finished or has a tuple for this reader."),
     {0},
 };
 

@@ -247,6 +247,66 @@ static PyObject *map_incomplete_size(struct resource *self, PyObject *const *arg
     return count_tuples(self, args, nargs, kwnames, "incomplete_size", tstage_map_incomplete_size);
 }
 
+typedef int key_question(tstage_object *, int64_t, int64_t, bool *);
+
+/* Returns 1 if the key was found, 0 if not, or -1. */
+static int ask_about_key(struct resource *self, PyObject *argument, PyObject *timeout,
+                         key_question *question)
+{
+    int64_t key, timeout_ns;
+    bool found;
+    if (parse_key(argument, &key) < 0 || parse_seconds(timeout, "timeout", &timeout_ns) < 0 ||
+        CALL_ON(self, question(self->handle, key, timeout_ns, &found)) < 0)
+        return -1;
+    return found;
+}
+
+static PyObject *answer_about_key(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                                  PyObject *kwnames, const char *name, key_question *question)
+{
+    const struct signature signature = {name, 1, {"key", "timeout"}};
+    PyObject *given[MAX_PARAMETERS];
+    if (parse_arguments(&signature, args, nargs, kwnames, given) < 0)
+        return NULL;
+    int found = ask_about_key(self, given[0], given[1], question);
+    return found < 0 ? NULL : PyBool_FromLong(found);
+}
+
+static int map_has(struct resource *self, PyObject *key)
+{
+    return ask_about_key(self, key, NULL, tstage_map_contains);
+}
+
+static PyObject *map_contains(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                              PyObject *kwnames)
+{
+    return answer_about_key(self, args, nargs, kwnames, "contains", tstage_map_contains);
+}
+
+static PyObject *map_discard(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                             PyObject *kwnames)
+{
+    return answer_about_key(self, args, nargs, kwnames, "discard", tstage_map_discard);
+}
+
+static PyObject *map_keys(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                          PyObject *kwnames)
+{
+    int64_t timeout_ns, *keys = NULL;
+    size_t count = 0;
+    if (parse_only_timeout("keys", args, nargs, kwnames, &timeout_ns) < 0 ||
+        CALL_ON(self, tstage_map_keys(self->handle, timeout_ns, &keys, &count)) < 0)
+        return NULL;
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *key = PyLong_FromLongLong(keys[i]);
+        if (!key || PyList_SetItem(list, (Py_ssize_t)i, key) < 0)
+            Py_CLEAR(list);
+    }
+    free(keys);
+    return list;
+}
+
 static PyMethodDef map_methods[] = {
     NEW_METHOD(map_new),
     FAST_METHOD("put", map_put,
@@ -261,6 +321,14 @@ static PyMethodDef map_methods[] = {
     FAST_METHOD("pop", map_pop,
                 "pop($self, *, indices=None, timeout=None)\n--\n\n"
                 "Get any ready key, or an ordered map's smallest, as (key, components)."),
+    FAST_METHOD("contains", map_contains,
+                "contains($self, key, *, timeout=None)\n--\n\n"
+                "Whether the key is ready: `key in table`, with a timeout."),
+    FAST_METHOD("keys", map_keys,
+                "keys($self, *, timeout=None)\n--\n\nList the ready keys in increasing order."),
+    FAST_METHOD("discard", map_discard,
+                "discard($self, key, *, timeout=None)\n--\n\n"
+                "Drop what the key has, ready or incomplete, and say whether it had anything."),
     SIZE_METHOD("Count the ready tuples, partly taken ones too."),
     FAST_METHOD("incomplete_size", map_incomplete_size,
                 "incomplete_size($self, *, timeout=None)\n--\n\n"
@@ -273,7 +341,7 @@ static PyMethodDef map_methods[] = {
 PyType_Spec map_spec = {
     .name = "tstage._native.Map",
     .flags = BASE_TYPE_FLAGS,
-    .slots = (PyType_Slot[]){{Py_tp_methods, map_methods}, {0}},
+    .slots = (PyType_Slot[]){{Py_tp_methods, map_methods}, {Py_sq_contains, map_has}, {0}},
 };
 
 /* ---- Queues ---- */
