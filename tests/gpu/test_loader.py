@@ -17,11 +17,17 @@ class Samples:
     def __getitem__(self, index):
         import torch
 
-        from tstage.torch import _pinning
-
         # The double aborts a forked worker that calls the driver.
         image = torch.full((self.width,), float(index))
-        return image, index, str(_pinning.worker_device)
+        return image, index
+
+
+def collate(samples):
+    """Adds the device that the worker builds its batches on."""
+    from torch.utils.data._utils.collate import default_collate, default_collate_fn_map
+
+    stacker = default_collate_fn_map[type(samples[0][0])].__self__
+    return [*default_collate(samples), [str(stacker._device)]]
 
 
 def load(copied, width=1 << 14):
@@ -48,6 +54,7 @@ def load(copied, width=1 << 14):
         mock.patch.object(torch.cuda, "_is_in_bad_fork", lambda: True),
     ):
         options = {"num_workers": 2, "multiprocessing_context": "fork", "pin_memory": True}
+        options["collate_fn"] = collate
         batches = list(tstage.torch.DataLoader(Samples(width), batch_size=4, **options))
     assert [batch[0][:, -1].tolist() for batch in batches] == [b[1].tolist() for b in batches]
     assert [label for batch in batches for label in batch[1].tolist()] == list(range(12))

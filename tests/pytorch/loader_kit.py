@@ -178,6 +178,11 @@ def busiest(client, prefix):
     return max(entry["gets"] for entry in objects(client, prefix))
 
 
+def messages_sent(client):
+    """Orders and results together."""
+    return sum(queue["puts"] for queue in objects(client, "tstage.loader"))
+
+
 def eventually(condition):
     deadline = time.monotonic() + 20
     while not condition():

@@ -1,7 +1,11 @@
 """What a batch may hold, and how it lies in memory."""
 
+import copy
+import functools
 import gc
 import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import loader_kit as kit
 import numpy as np
@@ -10,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import default_collate
 
-from tstage.torch import DataLoader
+from tstage.torch import DataLoader, shared_collate
 
 pytestmark = pytest.mark.usefixtures("observer")
 
@@ -179,3 +183,38 @@ def test_views_of_a_batch_outlive_it_and_its_loader(observer):
     assert array.tolist() == [0, 1, 2, 3]
     del batch, view, array
     kit.assert_all_returned(observer)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.ones(2).as_subclass(kit.Tagged), lambda: np.ones(2), lambda: torch.ones(2)],
+)
+def test_a_reducer_that_is_registered_with_multiprocessing_is_used(make):
+    def register_and_make():
+        ForkingPickler.register(type(make()), lambda value: (kit.Box, (value.tolist(),)))
+        return make()
+
+    assert through_loader(register_and_make) == kit.Box([1, 1])
+
+
+def test_shared_collate_has_the_attributes_of_its_function():
+    function = functools.partial(default_collate)
+    function.tokenizer = "words"
+    wrapper = shared_collate(function)
+    wrapper.padding = True
+    for each in (wrapper, copy.deepcopy(wrapper), pickle.loads(pickle.dumps(wrapper))):
+        assert (each.tokenizer, each.padding, each([1]).tolist()) == ("words", True, [1])
+    assert function.padding
+    assert not hasattr(wrapper, "missing")
+
+
+def test_packing_needs_no_torch():
+    program = """
+import sys, numpy, tstage
+from tstage._packing import Packed, unpack
+client = tstage.connect()
+packed = Packed({"large": numpy.arange(50_000), "text": "é"})
+value = unpack([pack.build(client) for pack in packed.packs])
+print(value["large"].sum(), value["text"] == "é", len(packed.packs), "torch" in sys.modules)
+"""
+    assert kit.run_python("-c", program).split() == ["1249975000", "True", "2", "False"]

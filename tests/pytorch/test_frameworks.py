@@ -69,11 +69,11 @@ def test_batches_go_through_the_broker_after_accelerates_prepare(observer, trans
         accelerator.backward(torch.nn.functional.mse_loss(line(x), y))
         optimizer.step()
     assert line.weight.item() == pytest.approx(3, abs=0.1)
-    assert kit.busiest(observer, f"tstage.{transport}") == 30
+    assert kit.busiest(observer, "tstage.collate") == 30
     accelerator.free_memory()
 
 
-def test_two_torchrun_ranks_train_from_own_loaders_and_from_a_shared_one(
+def test_two_torchrun_ranks_train_and_resume_their_own_loaders_and_read_a_shared_one(
     observer, start_job, tmp_path, monkeypatch
 ):
     loader = DataLoader(line_samples(44), batch_size=4, shuffle=True, num_workers=1)
@@ -90,6 +90,9 @@ def test_two_torchrun_ranks_train_from_own_loaders_and_from_a_shared_one(
         assert report["own"]["puts"] >= 15
         assert report["shared"]["puts"] >= 33
         assert report["weight"] == reports[0]["weight"] == pytest.approx(3, abs=0.1)
+    assert reports[0]["resumed"] == [True, True, True]
+    assert reports[1]["resumed"][:2] == [True, True]
+    assert "rank 0 saved it" in reports[1]["resumed"][2]
     for source in ("own", "shared"):
         for epoch in range(3):
             samples = [x for report in reports for x in report[source]["samples"][epoch]]

@@ -1,9 +1,15 @@
 """Errors, deaths and stalls."""
 
+import ctypes
+import functools
 import multiprocessing
+import operator
 import os
 import random
+import resource
 import signal
+import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -11,7 +17,11 @@ from pathlib import Path
 import loader_kit as kit
 import psutil
 import pytest
+import torch
+from support.shell import run
 
+import tstage
+from tstage import _default_client
 from tstage.torch import DataLoader, shared_collate
 
 
@@ -51,7 +61,7 @@ def test_a_timeout_names_the_worker_and_the_iterator_goes_on(observer):
     with pytest.raises(RuntimeError, match=r"timed out after 0.2 seconds.* worker 0 \(pid \d+\)$"):
         next(batches)
     release.set()
-    kit.eventually(lambda: sum(queue["puts"] for queue in kit.objects(observer)) == 2)
+    kit.eventually(lambda: kit.messages_sent(observer) == 2)
     assert list(batches) == [True]
 
 
@@ -151,3 +161,155 @@ def test_an_epoch_outlives_its_broker_and_the_next_finds_another(observer, start
     kit.eventually(lambda: kit.has_ended(broker))
     job.send()
     assert job.receive() == 60
+
+
+def test_a_global_loader_with_persistent_workers_exits_in_silence(observer):
+    program = """
+from tstage.torch import DataLoader
+loader = DataLoader([1, 2], num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+list(loader)
+unfinished = iter(DataLoader(range(9), num_workers=1, multiprocessing_context="fork"))
+batch = next(unfinished)
+"""
+    done = run(sys.executable, "-c", program)
+    assert done.stdout + done.stderr == ""
+
+
+@pytest.mark.parametrize("make_loader", [DataLoader, kit.stock_with_shared_collate])
+def test_dropping_a_batch_runs_no_python_code_that_could_swallow_ctrl_c(observer, make_loader):
+    batches = iter(make_loader(kit.Filled(8, 2 << 20), num_workers=1))
+    held = [next(batches) for _ in range(3)]
+    calls = []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    held.clear()
+    sys.setprofile(None)
+    assert calls == []
+
+
+def test_ctrl_c_during_an_operation_that_drops_the_batch_is_raised(observer, peer):
+    def trainer():
+        batches = iter(DataLoader([torch.ones(1 << 20)] * 8, num_workers=1))
+        for _ in range(8):
+            held = [next(batches)]
+            # One C call sends the signal and then drops the batch, as a long product would.
+            steps = [
+                functools.partial(ctypes.CDLL(None).kill, os.getpid(), signal.SIGINT),
+                held.clear,
+            ]
+            with pytest.raises(KeyboardInterrupt):
+                list(map(operator.call, steps))
+                time.sleep(0)
+        return "eight times"
+
+    assert peer(trainer).result() == "eight times"
+
+
+def test_a_worker_killed_after_it_sent_a_batch_of_several_parts_is_named(observer):
+    options = {"num_workers": 1, "prefetch_factor": 1, "multiprocessing_context": "forkserver"}
+    batches = iter(DataLoader(kit.Filled(3, 1 << 20), timeout=30, **options))
+    kit.eventually(lambda: kit.messages_sent(observer) == 2)
+    batches._workers[0].kill()
+    kit.eventually(lambda: observer.status()["containers"][0]["clients_died"] == 1)
+    kit.assert_filled(next(batches))
+    with pytest.raises(RuntimeError, match=r"worker 0 was killed .* loading indices \[1\]"):
+        next(batches)
+
+
+@pytest.mark.parametrize("inner", [DataLoader, kit.stock_with_shared_collate])
+def test_a_worker_that_is_no_daemon_can_run_a_loader_of_its_own(observer, inner):
+    def load_inside(_):
+        multiprocessing.current_process().daemon = False
+        batches = list(inner(kit.Filled(4, 100_000), batch_size=2, num_workers=1))
+        assert all(kit.in_region(data) for data, _ in batches)
+        return [torch.cat(field) for field in zip(*batches, strict=True)]
+
+    batches = list(DataLoader(kit.Made(load_inside, 2), batch_size=None, num_workers=1))
+    assert [labels.tolist() for _, labels in batches] == [[0, 1, 2, 3]] * 2
+    kit.assert_filled(batches[1])
+
+
+def test_an_exception_that_cannot_be_pickled_arrives_with_its_text_and_traceback(observer):
+    class Local(ValueError):
+        pass
+
+    def corrupt_header(_):
+        raise Local("the header is too large", threading.Lock())
+
+    with pytest.raises(ValueError, match=r"(?s)in corrupt_header.*Local: .*header is too large"):
+        list(DataLoader(kit.Made(corrupt_header), num_workers=1))
+
+
+def test_a_batch_that_cannot_be_unpickled_is_an_error_at_its_position(observer):
+    class Fragile:
+        def __reduce__(self):
+            return int, ("fragile",)
+
+    batches = iter(DataLoader([Fragile(), 1], num_workers=1, collate_fn=kit.same))
+    with pytest.raises(ValueError, match=r"(?s)unpickled a batch.*'fragile'"):
+        next(batches)
+    assert list(batches) == [[1]]
+
+
+def fill_the_disk(_):
+    tempfile.TemporaryFile = functools.partial(open, "/dev/full", "r+b")
+
+
+def limit_files(_):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+
+@pytest.mark.parametrize(
+    ("hinder", "cause"),
+    [(fill_the_disk, "No space left on device"), (limit_files, "`ulimit -f`, is 1048576 bytes")],
+)
+def test_a_spill_that_fails_is_an_error_with_both_causes(use_broker, hinder, cause):
+    use_broker(max_memory=8 << 20)
+    dataset = kit.Made(lambda index: torch.ones(1 if index else 4 << 20), 2)
+    batches = iter(DataLoader(dataset, num_workers=1, worker_init_fn=hinder))
+    with pytest.raises(OSError, match=f"(?s)ResourceExhausted.*nor a temporary file.*{cause}"):
+        next(batches)
+    assert len(list(batches)) == 1
+
+
+def test_a_worker_that_can_send_nothing_leaves_its_traceback(observer):
+    def cut_off(_):
+        _default_client.with_default_client(tstage.Client.close)
+
+    with pytest.raises(RuntimeError, match=r"(?s)ended with status 1.*Traceback.*has been closed"):
+        list(DataLoader([1], num_workers=1, worker_init_fn=cut_off))
+
+
+@pytest.mark.filterwarnings("ignore:no broker answers")
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_persistent_workers_serve_the_next_epoch_after_their_broker_is_killed(
+    no_broker, peer, restarts
+):
+    def trainer():
+        torch.manual_seed(0)
+        options = {"num_workers": 2, "persistent_workers": True, "max_restarts": restarts}
+        loader = DataLoader(kit.Made(lambda _: torch.rand(20_000), 6), **options)
+        firsts = [[batch[0, 0].item() for batch in loader]]
+        for _ in range(2):
+            for child in psutil.Process().children():
+                if child.name() == "tstaged" and not kit.has_ended(child):
+                    child.kill()
+                    kit.eventually(functools.partial(kit.has_ended, child))
+            firsts.append([batch[0, 0].item() for batch in loader])
+        return firsts
+
+    firsts = peer(trainer).result()
+    assert len({value for epoch in firsts for value in epoch}) == 18
+    if restarts:
+        torch.manual_seed(0)
+        dataset = kit.Made(lambda _: torch.rand(20_000), 6)
+        stock = torch.utils.data.DataLoader(dataset, num_workers=2, persistent_workers=True)
+        assert firsts == [[batch[0, 0].item() for batch in stock] for _ in range(3)]
+
+
+def test_the_epoch_after_a_fatal_death_has_new_persistent_workers(observer):
+    loader = DataLoader(range(8), batch_size=None, num_workers=1, persistent_workers=True)
+    batches = iter(loader)
+    batches._workers[0].kill()
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        list(batches)
+    assert list(loader) == list(range(8))

@@ -4,6 +4,8 @@ import contextlib
 import multiprocessing
 import resource
 import subprocess
+import time
+import types
 import warnings
 from pathlib import Path
 
@@ -72,17 +74,21 @@ def test_a_training_loop_needs_the_prefetched_buffers_and_one_more(
     dataset = kit.Made(lambda index: fetched.__setitem__(index, 1) or sample, length)
     loader = DataLoader(dataset, num_workers=workers, persistent_workers=persistent)
 
-    def a_worker_waits():
-        return any(entry["waiters"] for entry in kit.objects(observer, "tstage.budget"))
+    pauses = multiprocessing.RawValue("q")
 
+    def pause(seconds):
+        pauses.value += 1
+        time.sleep(seconds)
+
+    monkeypatch.setattr(_budget, "time", types.SimpleNamespace(**vars(time) | {"sleep": pause}))
     previous = None
     for _ in range(2):
         fetched[:] = [0] * length
         for step, batch in enumerate(loader):
             # Any loop has two batches for a moment. This one lets the workers do all they can then.
             if previous is not None and step + prefetched < length:
-                kit.eventually(a_worker_waits)
                 kit.eventually(lambda last=step + prefetched: fetched[last])
+                kit.eventually(lambda before=pauses.value: pauses.value > before)
             previous = batch
         assert sum(r["bytes"] // size for r in observer.status()["regions"]) == prefetched + 1
 
@@ -160,7 +166,7 @@ def test_prefetched_batches_that_leave_no_room_for_an_index_are_moved_out(use_br
 
     def indices():
         yield from range(8)
-        kit.eventually(lambda: sum(queue["puts"] for queue in kit.objects(observer)) == 16)
+        kit.eventually(lambda: kit.messages_sent(observer) == 16)
         for size in (MIB, 1 << 15, 1 << 10, 1):
             with contextlib.suppress(tstage.ResourceExhausted):
                 while True:
@@ -173,9 +179,47 @@ def test_prefetched_batches_that_leave_no_room_for_an_index_are_moved_out(use_br
     list_with_one_warning(loader)
 
 
-def test_two_iterators_on_one_context_have_a_budget_each(observer):
-    context = DataLoader(range(4), num_workers=1).multiprocessing_context
-    stock = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context=context)
-    first, second = iter(stock), iter(stock)
-    assert len(kit.objects(observer, "tstage.budget")) == 2
-    assert list(first) == list(second) == [0, 1, 2, 3]
+def test_two_iterators_of_one_loader_do_not_disturb_each_other(observer):
+    loader = DataLoader(kit.Filled(6, MIB), num_workers=1)
+    pairs = [(a[1].item(), b[1].item()) for a, b in zip(loader, loader, strict=True)]
+    assert pairs == [(index, index) for index in range(6)]
+    kit.assert_all_returned(observer)
+
+
+def test_a_forked_child_keeps_the_batch_that_it_inherited(observer, peer):
+    def write_later(inherited):
+        yield
+        return inherited[0][0].unique().tolist(), inherited[0][1].tolist()
+
+    batches = iter(DataLoader(kit.Filled(40, MIB), num_workers=1))
+    next(batches)
+    inherited = [next(batches)]
+    writer = peer(write_later, inherited)
+    writer.result()
+    inherited.clear()
+    assert len([None for _ in batches]) == 38
+    writer.resume()
+    assert writer.finish() == ([1], [1])
+
+    def memory_has_returned():
+        list(DataLoader([0], num_workers=1))
+        return observer.status()["bytes_in_use"] < MIB
+
+    del batches
+    kit.eventually(memory_has_returned)
+
+
+def test_a_dataset_of_thousands_of_tensors_reaches_a_worker_that_is_not_forked(observer):
+    """A fork server pickles as spawn does, and needs no import here."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    dataset = [torch.full((3,), index) for index in range(5000)]
+    dataset += [dataset[-1][1:], torch.zeros(1).share_memory_()]
+    options = {"multiprocessing_context": "forkserver", "persistent_workers": True}
+    loader = DataLoader(dataset, 500, num_workers=2, collate_fn=torch.cat, **options)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        for shared_value in (0, 7):
+            dataset[-1].fill_(shared_value)
+            assert torch.cat(list(loader)).equal(torch.cat(dataset))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -1,75 +1,80 @@
 """Holds a loader to as many large batches as torch's has: those it prefetches, and one in use.
 
-Torch orders another batch inside next(), a moment before the training loop drops the previous one.
-Its own fresh segment has no pages yet at that moment. Ours would be a whole buffer, which then
+A loader orders another batch inside next(), a moment before the training loop drops the previous
+one. Torch's fresh segment has no pages yet at that moment. Ours would be a whole buffer, which then
 stays in the pool. So a worker that has its samples waits for the drop before it takes the memory.
 
-Each large batch has a token in a queue, from its allocation until the trainer drops it. A worker
-that tires of waiting goes on without one. Its batch still removes one, which widens the budget to
-fit a trainer that keeps more.
+The trainer gives each order a time stamp, and writes that stamp to a shared cell at the drop.
 """
 
-import contextlib
+import functools
 import os
+import struct
+import time
 import weakref
-from collections.abc import Iterable
 
 import tstage
 
 # A batch counts if one of its buffers is this large.
-_COUNTED_SIZE = 1 << 20
+COUNTED_SIZE = 1 << 20
 
 # About what torch's worker spends on faulting in a fresh segment, so a wait never falls behind it.
 _PATIENCE_S_PER_BYTE = 1e-9
+_POLL_S = 50e-6
+
+# A stamp, and a byte that takes the argument of a weak reference's callback. With that the
+# callback is C code alone: in Python code, it would swallow a KeyboardInterrupt.
+CELL = struct.Struct("q?")
 
 
-class _Batch:
-    """Lives as long as any of the large buffers of a batch that has arrived."""
+class _Latest:
+    """This process's latest large batch. A loop enters an epoch with that of the one before."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._buffer: weakref.ref[tstage.Tensor] | None = None
+        self._watch: weakref.ref[tstage.Tensor] | None = None
+
+    def stop_watching(self) -> None:
+        self._watch = None
+
+    def replace(self, buffer: "weakref.ref[tstage.Tensor] | None", cell: memoryview) -> int:
+        """Returns the stamp that `cell` gets when the previous batch is dropped, or 0 for none."""
+        previous = None if self._buffer is None else self._buffer()
+        self._buffer = buffer
+        if previous is None:
+            return 0
+        stamp = time.monotonic_ns()
+        self._watch = weakref.ref(previous, functools.partial(CELL.pack_into, cell, 0, stamp))
+        return stamp
 
 
-_batches: "weakref.WeakKeyDictionary[tstage.Tensor, _Batch]" = weakref.WeakKeyDictionary()
-_latest: "weakref.WeakSet[_Batch]" = weakref.WeakSet()
+latest = _Latest()
+os.register_at_fork(after_in_child=latest.forget)  # The cell is not the child's to write.
 
 
 class Budget:
-    def __init__(self, tokens: tstage.Queue) -> None:
-        """`tokens` has a capacity of the number of batches."""
-        self._tokens = tokens
+    """A worker's side."""
+
+    def __init__(self, cell: memoryview) -> None:
+        self.stamp = 0  # of the order in hand
+        self._cell = cell
         self._patience = _PATIENCE_S_PER_BYTE
-        self._claimed = False
-        # A training loop enters an epoch with the last batch of the one before.
-        for batch in list(_latest):
-            with contextlib.suppress(tstage.Error):
-                tokens.put([b""], timeout=0)
-                weakref.finalize(batch, self._remove_token, os.getpid())
 
-    def claim(self, size: int) -> None:
-        """A worker is about to allocate `size` bytes for the batch that it is building."""
-        if size < _COUNTED_SIZE or self._claimed:
+    def wait(self, size: int) -> None:
+        """The worker is about to allocate `size` bytes for the batch that it is building."""
+        if size < COUNTED_SIZE or not self.stamp:
             return
-        self._claimed = True
-        try:
-            self._tokens.put([b""], timeout=size * self._patience)
-        except tstage.Error:
-            self._patience /= 2  # If the trainer keeps every batch, these add up to two waits.
-
-    def end_batch(self) -> None:
-        self._claimed = False
-
-    def watch(self, buffers: Iterable[tstage.Tensor]) -> None:
-        """The trainer has received the buffers of one batch."""
-        large = [buffer for buffer in buffers if buffer.nbytes >= _COUNTED_SIZE]
-        if large:
-            batch = _Batch()
-            _batches.update(dict.fromkeys(large, batch))
-            _latest.clear()
-            _latest.add(batch)
-            weakref.finalize(batch, self._remove_token, os.getpid())
-
-    def _remove_token(self, trainer_pid: int) -> None:
-        if os.getpid() == trainer_pid:
-            with contextlib.suppress(tstage.Error):
-                self._tokens.get(timeout=0)
+        stamp, self.stamp = self.stamp, 0
+        deadline = time.monotonic() + size * self._patience
+        while CELL.unpack_from(self._cell)[0] < stamp:
+            if time.monotonic() >= deadline:
+                self._patience /= 2  # If the trainer keeps every batch, these add up to two waits.
+                return
+            time.sleep(_POLL_S)
 
     def close(self) -> None:
-        self._tokens.close()
+        self.stamp = 0
+        self._cell.release()

@@ -1,31 +1,110 @@
 """Everything that depends on what PyTorch does not document.
 
-Torch's own iterator and worker loop run the loader, so order, seeds and errors are those of the
-installed version. They reach their queues through the multiprocessing context, which is ours.
+tests/pytorch/test_private_names.py fails, by name, if one of these moves.
 """
 
-import os
-import signal
-import time
-from collections.abc import Callable
+import functools
+import random
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch._tensor import _rebuild_from_type_v2
 from torch._utils import ExceptionWrapper, _rebuild_tensor_v2, _rebuild_tensor_v3
-from torch.utils.data._utils import MP_STATUS_CHECK_INTERVAL, collate
-from torch.utils.data.dataloader import DataLoader, _MultiProcessingDataLoaderIter
+from torch.utils.data import DataLoader, dataloader
+from torch.utils.data._utils import HAS_NUMPY, collate, fetch, pin_memory, signal_handling, worker
 
-_WORKER_CHECK_S = 0.2
+_PROTOCOL = 5
+
+# Libraries recognise a loader's iterator by this class. Ours use none of its code.
+LoaderIterator: Any = dataloader._BaseDataLoaderIter
 
 torch_collate_tensors: Callable[..., torch.Tensor] = collate.collate_tensor_fn
+new_shared_storage: Callable[[int], torch.UntypedStorage] = torch.UntypedStorage._new_shared
+pinned: Callable[[Any], Any] = pin_memory.pin_memory
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
+world_size_and_rank: Callable[[], tuple[int, int]] = dataloader._get_distributed_settings
+draw_shared_seed: Callable[[Any, Any], int] = dataloader._share_dist_seed
+
+
+def index_sampler_of(loader: DataLoader[Any]) -> Iterable[Any]:
+    sampler: Iterable[Any] = loader._index_sampler
+    return sampler
+
+
+def is_iterable_style(loader: DataLoader[Any]) -> bool:
+    return bool(loader._dataset_kind == dataloader._DatasetKind.Iterable)
+
+
+def reported_length_of(loader: DataLoader[Any]) -> int | None:
+    """What an iterable dataset said when len(loader) was last called."""
+    return loader._IterableDataset_len_called
+
+
+def keep_persistent_iterator(loader: DataLoader[Any], iterator: Any) -> None:
+    loader._iterator = iterator
+
+
+def fetcher_maker(loader: DataLoader[Any], collate_fn: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Given `dataset=`, makes the object whose fetch(indices) loads and collates one batch.
+
+    That of an iterable dataset has the dataset's iterator in `dataset_iter`, and sets `ended` when
+    a batch comes up short.
+    """
+    return functools.partial(
+        dataloader._DatasetKind.create_fetcher,
+        loader._dataset_kind,
+        auto_collation=loader._auto_collation,
+        collate_fn=collate_fn,
+        drop_last=loader.drop_last,
+    )
+
+
+def is_fetcher(frame: FrameType) -> bool:
+    return frame.f_globals is vars(fetch)
+
+
+def sharding_init(init: Callable[[int], None] | None) -> Callable[[int], None]:
+    """A worker_init_fn that first gives a DataPipe its shard."""
+    return functools.partial(dataloader._sharding_worker_init_fn, init, *world_size_and_rank())
+
+
+def become_worker(number: int, workers: int, base_seed: int, dataset: Any) -> object:
+    """Set up this process as torch does a worker. Returns what get_worker_info() then gives."""
+    signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]
+    torch.multiprocessing._set_thread_name("pt_data_worker")
+    torch.set_num_threads(1)
+    seed = base_seed + number
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if HAS_NUMPY:
+        import numpy
+
+        numpy.random.seed(worker._generate_state(base_seed, number))  # type: ignore[no-untyped-call]
+    info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
+    worker._worker_info = info
+    return info
+
+
+def cease_to_be_worker() -> None:
+    worker._worker_info = None
+
+
+def raise_from_worker(kind: type[BaseException], traceback: str, where: str) -> None:
+    """Raise an exception of another process with torch's wording and choice of type."""
+    wrapper = ExceptionWrapper.__new__(ExceptionWrapper)
+    wrapper.exc_type, wrapper.exc_msg, wrapper.where = kind, traceback, where
+    wrapper.reraise()  # type: ignore[no-untyped-call]
 
 
 def redirect_collation(
     collate_tensors: Callable[..., torch.Tensor], new_bytes: Callable[[int], torch.Tensor]
 ) -> None:
     """Keep default_collate, and the many copies of it in other libraries, out of /dev/shm."""
-    if collate.default_collate_fn_map[torch.Tensor] is torch_collate_tensors:
+    # A worker of a worker inherits the redirection. A function that the user has put there stays.
+    present = collate.default_collate_fn_map[torch.Tensor]
+    if present is torch_collate_tensors or present.__module__ == collate_tensors.__module__:
         collate.default_collate_fn_map[torch.Tensor] = collate_tensors
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
@@ -36,9 +115,17 @@ def redirect_collation(
     torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
 
 
-def reduce_subclass(tensor: torch.Tensor, protocol: int) -> Any:
+def identity_of(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def reduce_by_value(tensor: torch.Tensor) -> Any:
+    return tensor.__reduce_ex__(_PROTOCOL)  # type: ignore[no-untyped-call]
+
+
+def reduce_subclass(tensor: torch.Tensor) -> Any:
     """Pickle a tensor subclass around a plain tensor, not around the whole of its storage."""
-    reduced: Any = tensor.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+    reduced = reduce_by_value(tensor)
     if reduced[0] is not _rebuild_from_type_v2:
         return reduced
     rebuild, subclass, _, state = reduced[1]
@@ -46,72 +133,3 @@ def reduce_subclass(tensor: torch.Tensor, protocol: int) -> Any:
         return reduced
     plain = tensor.as_subclass(torch.Tensor)
     return _rebuild_from_type_v2, (torch.detach, subclass, (plain,), state)
-
-
-def failure_in_place_of(result: tuple[int, object]) -> tuple[int, object]:
-    """A worker's result that raises the exception being handled, at the position of `result`."""
-    where = "while a DataLoader worker pickled a batch"
-    return result[0], ExceptionWrapper(where=where)  # type: ignore[no-untyped-call]
-
-
-class WorkerIterator(_MultiProcessingDataLoaderIter):
-    """Torch's iterator, but it notices a dead worker at once and says which one and why."""
-
-    _workers: list[Any]
-    _workers_done_event: Any
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._next_worker_check = 0.0
-        self._trainer_pid = os.getpid()
-        super().__init__(loader)
-
-    def _try_get_data(self, timeout: float = MP_STATUS_CHECK_INTERVAL) -> tuple[bool, Any]:
-        now = time.monotonic()
-        deadline = now + timeout
-        while now < deadline:
-            if now >= self._next_worker_check:
-                self._next_worker_check = now + _WORKER_CHECK_S
-                self._raise_for_dead_workers(self._workers_status)
-            working = self._workers_status.copy()
-            try:
-                arrived, data = super()._try_get_data(min(deadline - now, _WORKER_CHECK_S))  # type: ignore[no-untyped-call]
-            except RuntimeError:
-                self._raise_for_dead_workers(working)
-                raise
-            if arrived:
-                return True, data
-            now = time.monotonic()
-        if self._timeout > 0:
-            late = sorted({task[0] for task in self._task_info.values() if len(task) == 1})
-            names = ", ".join(map(self._describe, late)) or "its workers to start an epoch"
-            raise RuntimeError(f"DataLoader timed out after {timeout} seconds, waiting for {names}")
-        return False, None
-
-    def _raise_for_dead_workers(self, working: list[bool]) -> None:
-        dead = [i for i, w in enumerate(self._workers) if working[i] and w.exitcode is not None]
-        if not dead:
-            return
-        for i in dead:
-            self._workers_status[i] = False
-        pids = ", ".join(str(self._workers[i].pid) for i in dead)
-        causes = "; ".join(f"worker {i} {_fate(self._workers[i].exitcode)}" for i in dead)
-        raise RuntimeError(f"DataLoader worker (pid(s) {pids}) exited unexpectedly: {causes}")
-
-    def _describe(self, worker: int) -> str:
-        return f"worker {worker} (pid {self._workers[worker].pid})"
-
-    def _shutdown_workers(self) -> None:
-        # A forked child's copy owns no workers, and the constructor may have failed half way.
-        if self._trainer_pid == os.getpid() and hasattr(self, "_workers_status"):
-            super()._shutdown_workers()
-            self._worker_result_queue.close()
-            self._workers_done_event.close()
-
-
-def _fate(exitcode: int) -> str:
-    if exitcode >= 0:
-        return f"ended with status {exitcode}"
-    names = {known.value: known.name for known in signal.Signals}
-    return (
-        f"was killed by signal: {signal.strsignal(-exitcode)} ({names.get(-exitcode, -exitcode)})"
-    )

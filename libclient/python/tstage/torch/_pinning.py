@@ -1,27 +1,25 @@
 """pin_memory=True without a second copy.
 
 Workers build batches on the NUMA node of the trainer's GPU, and the trainer pins the regions that
-they arrive in. Torch's pinning thread then finds each tensor pinned and passes it on; whatever is
+they arrive in. Torch's pin_memory() then finds each tensor pinned and passes it on; whatever is
 not, it copies as ever. The library keeps a dropped batch from reuse until the GPU is done with it.
 """
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import tstage
-
-# Where this process builds batches, if it is a worker of a pinning loader.
-worker_device: str | None = None
+from tstage._packing import Buffer
 
 
 class Pinning(NamedTuple):
     gpu: int
     device: str | None  # a canonical name, which a worker can use without starting CUDA
 
-    def pin(self, buffer: tstage.Tensor | bytearray) -> None:
-        # What the trainer sends itself is not placed, and has no tensors.
+    def pin(self, buffer: Buffer) -> None:
+        # A batch that was sent while the pool was short of room is not placed.
         if isinstance(buffer, bytearray) or (self.device and buffer.device == "host"):
             return
         try:
@@ -40,3 +38,23 @@ def for_this_trainer(client: tstage.Client) -> Pinning | None:
     except tstage.Error as error:
         warnings.warn(f"tstage cannot place batches near the GPU: {error}", stacklevel=2)
         return Pinning(gpu, None)
+
+
+def will_pin(loader: Any) -> bool:
+    """Whether a loader's batches get pinned, with torch's warnings about what is ignored."""
+    if not loader.pin_memory:
+        return False
+    if loader.pin_memory_device:
+        warnings.warn(
+            "pin_memory_device is deprecated, the current accelerator will be used as the device,"
+            f"ignore pin_memory_device='{loader.pin_memory_device}'.",
+            stacklevel=2,
+        )
+    if not torch.accelerator.is_available():
+        warnings.warn(
+            "'pin_memory' argument is set as true but no accelerator is found, "
+            "then device pinned memory won't be used.",
+            stacklevel=2,
+        )
+        return False
+    return True

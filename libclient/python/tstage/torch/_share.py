@@ -11,8 +11,8 @@ from typing import Any
 
 import tstage
 from tstage._broker import PROGRAM
+from tstage._packing import Packed
 from tstage.torch import _session
-from tstage.torch._packing import Packed
 from tstage.torch._session import Kind, Trainer
 from tstage.torch._transport import patiently
 

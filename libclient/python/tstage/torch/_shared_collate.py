@@ -1,8 +1,10 @@
 """The transport inside a stock loader, whose pipe then carries only a ticket for each batch."""
 
 import copy
+import itertools
 import os
 import secrets
+import sys
 from collections.abc import Callable
 from multiprocessing.util import Finalize
 from typing import Any
@@ -11,38 +13,58 @@ from torch.utils.data import default_collate, get_worker_info
 
 import tstage
 from tstage._default_client import with_default_client
-from tstage.torch import _context
-from tstage.torch._packing import Packed
+from tstage._packing import Packed, describe, unpack
+from tstage.torch import _internals, _pinning, _worker
+from tstage.torch._holdings import holdings_of
+from tstage.torch._pinning import Pinning
 from tstage.torch._stacking import Stacker
-from tstage.torch._transport import collect, new_key, patiently, stage, take_parts
-
-# This worker's batches on their way. The trainer opens the map only to take one, so those that it
-# never asks for go when the worker does.
-_outbox: tstage.Map | None = None
+from tstage.torch._transport import patiently, receive, stage
 
 
 class _Ticket:
     """Unpickles as the batch."""
 
-    def __init__(self, outbox: tstage.Map, key: int) -> None:
-        self._claim = (outbox, key)
+    def __init__(self, batches: tstage.Map, key: int, pinning: Pinning | None) -> None:
+        self._claim = (batches, key, pinning)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _claim, self._claim
 
 
-def _claim(outbox: tstage.Map, key: int) -> Any:
-    return collect(outbox.client, take_parts(outbox.get(key)[0], lambda: outbox))
+def _claim(batches: tstage.Map, key: int, pinning: Pinning | None) -> Any:
+    (head,) = batches.get(key, timeout=0)
+    buffers, _ = receive(head, describe(head), batches)
+    return unpack(holdings_of(batches.client).keep_all(batches.client, buffers, pinning))
 
 
-def _open_outbox(client: tstage.Client) -> tstage.Map:
-    global _outbox
-    if _outbox is None:
-        name = f"tstage.collate.{os.getpid()}.{secrets.token_hex(4)}"
-        _outbox = client.map(name, ["uint8"], ephemeral=True)
-        Stacker(client).install()
+class _Outbox:
+    """One worker's batches on their way.
+
+    The trainer opens the map only to take one, so those that it never asks for go with the worker.
+    """
+
+    def __init__(self, client: tstage.Client, pinning: Pinning | None) -> None:
+        self.pid = os.getpid()
+        name = f"tstage.collate.{self.pid}.{secrets.token_hex(4)}"
+        self._batches = client.map(name, ["uint8"], ephemeral=True)
+        self._keys = itertools.count(0, _worker.TICKET_STEP)
+        self._pinning, self._device = pinning, pinning and pinning.device
+        self._stacker = Stacker(client, self._device)
+        self._stacker.install()
         Finalize(None, client.close, exitpriority=0)  # Or the broker counts the exit as a death.
-    return _outbox
+
+    def _has_unclaimed(self) -> bool:
+        return self._batches.size() > 0
+
+    def send(self, batch: object) -> _Ticket:
+        batches, key = self._batches, next(self._keys)
+        packed = Packed(batch, key + 1, buffer_at=self._stacker.unsent_buffer_at)
+        head = stage(batches.client, packed, batches, self._has_unclaimed, self._device)
+        patiently(self._has_unclaimed, batches.put, key, [head])
+        return _Ticket(batches, key, self._pinning)
+
+
+_outbox: _Outbox | None = None
 
 
 def _answering(client: tstage.Client) -> tstage.Client:
@@ -51,25 +73,67 @@ def _answering(client: tstage.Client) -> tstage.Client:
 
 
 class _SharedCollate:
-    def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
-        self._collate_fn = collate_fn
+    """Other attributes are the function's: the Hugging Face Trainer saves its `tokenizer`."""
+
+    __slots__ = ("__wrapped__", "_client", "_pinning")
+
+    def __init__(self, collate_fn: Callable[[Any], Any], *, pin: bool = False) -> None:
         # Here, because a private broker must be the trainer's and not a worker's. The copy is the
         # client that tickets unpickle to, which would else connect anew for every batch.
-        self._client = copy.copy(with_default_client(_answering))
+        client = copy.copy(with_default_client(_answering))
+        self.__setstate__((collate_fn, client, _pinning.for_this_trainer(client) if pin else None))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.__wrapped__, self._client, self._pinning
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        for name, value in zip(_SharedCollate.__slots__, state, strict=True):
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__wrapped__", "__deepcopy__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __repr__(self) -> str:
+        return f"shared_collate({self.__wrapped__!r})"
 
     def __call__(self, samples: Any) -> Any:
-        if get_worker_info() is None or _context.in_staged_worker:
-            return self._collate_fn(samples)
-        outbox = _open_outbox(self._client)
-        key = new_key()
-        packed = Packed(self._collate_fn(samples), key + 1)
+        global _outbox
+        info = get_worker_info()
+        if info is None or info is _worker.info:
+            return self.__wrapped__(samples)
+        if _outbox is None or _outbox.pid != os.getpid():
+            _outbox = _Outbox(self._client, self._pinning)
+        return _outbox.send(self.__wrapped__(samples))
 
-        def has_unclaimed() -> bool:
-            return outbox.size() > 0
 
-        head = stage(outbox.client, packed, key + 1, lambda: outbox, has_unclaimed)
-        patiently(has_unclaimed, outbox.put, key, [head])
-        return _Ticket(outbox, key)
+class _Carrier(_SharedCollate):
+    """What DataLoader.collate_fn gives. To anyone but a stock worker, it is the function itself."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _internals.is_fetcher(sys._getframe(1)):
+            return super().__call__(*args)
+        return self.__wrapped__(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == as_given(other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
+def as_given(collate_fn: Any) -> Any:
+    return collate_fn.__wrapped__ if isinstance(collate_fn, _Carrier) else collate_fn
+
+
+def carrying(collate_fn: Callable[[Any], Any], *, pin: bool) -> Callable[[Any], Any]:
+    return collate_fn if isinstance(collate_fn, _SharedCollate) else _Carrier(collate_fn, pin=pin)
 
 
 def shared_collate(collate_fn: Callable[[Any], Any] | None = None) -> Callable[[Any], Any]:
@@ -78,6 +142,7 @@ def shared_collate(collate_fn: Callable[[Any], Any] | None = None) -> Callable[[
     In a worker the result is a ticket that becomes the batch when it reaches the trainer, so this
     must be the outermost collate function.
     """
+    collate_fn = as_given(collate_fn)
     if isinstance(collate_fn, _SharedCollate):
         return collate_fn
     if collate_fn is not None and not callable(collate_fn):

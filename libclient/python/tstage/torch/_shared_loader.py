@@ -15,9 +15,9 @@ import torch
 import torch.distributed
 
 import tstage
+from tstage._packing import unpack
 from tstage.torch import _session
-from tstage.torch._holdings import holdings_in
-from tstage.torch._packing import unpack
+from tstage.torch._holdings import holdings_of
 from tstage.torch._session import Kind, Trainer
 
 _APPEARANCE_S = 60.0
@@ -156,7 +156,7 @@ class _Epoch(Iterator[Any]):
             self._ended = True
             raise StopIteration
         client = self._server.client
-        keep = holdings_in(client.socket, client.container).keep
+        keep = holdings_of(client).keep
         return unpack([keep(client, buffer, copy=self._copy) for buffer in buffers])
 
 

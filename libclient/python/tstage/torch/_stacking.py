@@ -1,67 +1,55 @@
 """Collation in a worker: large batches are built in the shared memory that is then sent."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 import tstage
 from tstage._native import gather
-from tstage.torch import _internals, _pinning
-from tstage.torch._budget import Budget
-
-# From this size on, a tensor has a buffer to itself. Smaller ones share a buffer.
-LARGE = 64 << 10
+from tstage._packing import LARGE
+from tstage.torch import _internals
+from tstage.torch._tensors import is_plain
 
 # What allocation raises when the pool is full, or has to grow while the broker is away.
 NO_MEMORY = (tstage.ResourceExhausted, tstage.Unavailable)
 
-# The buffers under the tensors built here, by address.
-_buffers: "weakref.WeakValueDictionary[int, tstage.Tensor]" = weakref.WeakValueDictionary()
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether dtype, shape, strides and the bytes at its address say all there is to say."""
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (
-            tensor.requires_grad
-            or tensor.is_nested
-            or tensor.is_quantized
-            or tensor.is_conj()
-            or tensor.is_neg()
-        )
-    )
-
-
-def unsent_buffer_at(address: int) -> tstage.Tensor | None:
-    buffer = _buffers.get(address)
-    return None if buffer is None or buffer.spent else buffer
-
 
 class Stacker:
-    def __init__(self, client: tstage.Client, budget: Budget | None = None) -> None:
-        self._client = client
-        self._budget = budget
+    """Builds batches on `device`, and calls `before_allocating` with the size of each buffer."""
+
+    def __init__(
+        self,
+        client: tstage.Client,
+        device: str | None,
+        before_allocating: Callable[[int], None] | None = None,
+    ) -> None:
+        self._client, self._device = client, device
+        self._before_allocating = before_allocating
+        self._buffers: weakref.WeakValueDictionary[int, tstage.Tensor] = (
+            weakref.WeakValueDictionary()
+        )
 
     def install(self) -> None:
         """Take over the collation of tensors in this process, which must be a worker."""
         _internals.redirect_collation(self._stack, self._new_bytes)
 
+    def unsent_buffer_at(self, address: int) -> tstage.Tensor | None:
+        buffer = self._buffers.get(address)
+        return None if buffer is None or buffer.spent else buffer
+
     def _new_bytes(self, size: int) -> torch.Tensor:
         if size >= LARGE:
-            if self._budget:
-                self._budget.claim(size)
+            if self._before_allocating:
+                self._before_allocating(size)
             try:
-                buffer = self._client.empty((size,), "uint8", device=_pinning.worker_device)
+                buffer = self._client.empty(size, "uint8", device=self._device)
             except NO_MEMORY:
                 pass
             else:
                 tensor = torch.frombuffer(memoryview(buffer), dtype=torch.uint8)
-                _buffers[tensor.data_ptr()] = buffer
+                self._buffers[tensor.data_ptr()] = buffer
                 return tensor
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
@@ -80,7 +68,7 @@ class Stacker:
         storage = self._new_bytes(size * len(samples)).untyped_storage()
         batch = first.new_empty(0)
         batch.set_(storage, 0, (len(samples), *shape))  # type: ignore[call-overload]
-        buffer = _buffers.get(batch.data_ptr())
+        buffer = self._buffers.get(batch.data_ptr())
         if buffer is None or not all(
             is_plain(s) and s.dtype is dtype and s.shape == shape and s.is_contiguous()
             for s in samples

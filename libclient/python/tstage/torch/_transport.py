@@ -2,12 +2,12 @@
 
 A sender never waits for the pool to have room for a batch, since later batches might be holding it
 while the trainer waits for this one. If the pool has no room, the batch spills: it goes through a
-nameless temporary file, and only a note of that goes through the pool.
+nameless temporary file, and only a reference to that goes through the pool.
 """
 
 import ctypes
-import functools
-import os
+import errno
+import resource
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,9 +15,7 @@ from multiprocessing.reduction import DupFd
 from typing import Any, TypeVar
 
 import tstage
-from tstage.torch import _pinning
-from tstage.torch._holdings import holdings_in
-from tstage.torch._packing import Pack, Packed, part_keys, unpack
+from tstage._packing import Buffer, Pack, Packed, describe, unpack
 from tstage.torch._stacking import NO_MEMORY
 
 T = TypeVar("T")
@@ -26,16 +24,18 @@ T = TypeVar("T")
 _PATIENCE_S = 10.0
 _RETRY_S = 0.02
 
-# A message this small takes no more room than the note that it has spilled.
-_NOTE_SIZE = 1024
+# A message this small is no harder to find room for than a reference to its file.
+_NEVER_SPILLED = 8 << 10
+
+# The note of such a reference.
+_SPILLED = b"spilled"
 
 # Frees memory if it can, and says whether there is reason to expect some.
 Relief = Callable[[], bool]
 
 
-def new_key() -> int:
-    """The first of a run of map keys that no other sender will use."""
-    return int.from_bytes(os.urandom(7)) << 6
+class SenderGone(ConnectionError):
+    """A spilled value can be fetched only while its sender lives."""
 
 
 def patiently(relief: Relief, attempt: Callable[..., T], *arguments: object) -> T:
@@ -52,74 +52,84 @@ def patiently(relief: Relief, attempt: Callable[..., T], *arguments: object) -> 
         time.sleep(_RETRY_S)
 
 
-class Spilled:
-    """Pickles as a descriptor of a file that holds the packs, and unpickles as their value."""
-
-    def __init__(self, client: tstage.Client, packs: list[Pack]) -> None:
-        self._container = (client.socket, client.container)
-        self._sizes = [pack.size for pack in packs]
-        with tempfile.TemporaryFile() as file:
-            base = 0
-            for pack in packs:
-                if pack.filled is not None:
-                    file.seek(base)
-                    file.write(memoryview(pack.filled))
-                for offset, source, size in pack.pieces:
-                    file.seek(base + offset)
-                    if isinstance(source, int):
-                        file.write((ctypes.c_char * size).from_address(source))
-                    else:
-                        file.write(source)
-                base += pack.size
-            self._descriptor = DupFd(file.fileno())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _read_spilled, (self._container, self._descriptor, self._sizes)
+def _write_packs(packs: list[Pack]) -> Any:
+    with tempfile.TemporaryFile() as file:
+        base = 0
+        for pack in packs:
+            if pack.filled is not None:
+                file.seek(base)
+                file.write(memoryview(pack.filled))
+            for offset, source, size in pack.pieces:
+                file.seek(base + offset)
+                if isinstance(source, int):
+                    file.write((ctypes.c_char * size).from_address(source))
+                else:
+                    file.write(source)
+            base += pack.size
+        file.flush()
+        return DupFd(file.fileno())
 
 
-def _read_spilled(container: tuple[str, str], descriptor: Any, sizes: list[int]) -> Any:
-    buffers = [bytearray(size) for size in sizes]
-    with open(descriptor.detach(), "rb") as file:
-        file.seek(0)
-        for buffer in buffers:
-            file.readinto(buffer)
-    holdings_in(*container).warn_once()
-    return unpack(buffers)
+def _spill(packed: Packed, shortage: Exception) -> Packed:
+    sizes = [pack.size for pack in packed.packs]
+    try:
+        descriptor = _write_packs(packed.packs)
+    except OSError as error:
+        cause = error.strerror
+        if error.errno == errno.EFBIG:
+            limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+            cause = f"{cause} (the limit on a file's size, `ulimit -f`, is {limit} bytes)"
+        raise OSError(
+            error.errno,
+            f"a batch of {sum(sizes)} bytes fits neither shared memory nor a temporary file in "
+            f"{tempfile.gettempdir()}: {cause}",
+        ) from shortage
+    return Packed((descriptor, sizes), packed.key, _SPILLED)
 
 
 def stage(
-    client: tstage.Client, packed: Packed, key: int, parts: Callable[[], tstage.Map], relief: Relief
+    client: tstage.Client,
+    packed: Packed,
+    parts: tstage.Map,
+    relief: Relief,
+    device: str | None = None,
 ) -> tstage.Tensor:
     """Put the parts of a value in their map, and return its head for the caller to send."""
     try:
-        head, *buffers = [pack.build(client, _pinning.worker_device) for pack in packed.packs]
-    except NO_MEMORY:
-        if sum(pack.size for pack in packed.packs) > _NOTE_SIZE:
-            packed = Packed(Spilled(client, packed.packs), key)
+        head, *buffers = [pack.build(client, device) for pack in packed.packs]
+    except NO_MEMORY as shortage:
+        if sum(pack.size for pack in packed.packs) > _NEVER_SPILLED:
+            packed = _spill(packed, shortage)
     else:
-        for part_key, buffer in enumerate(buffers, key):
-            patiently(relief, patiently(relief, parts).put, part_key, [buffer])
+        for key, buffer in enumerate(buffers, packed.key or 0):
+            patiently(relief, parts.put, key, [buffer])
         return head
     return patiently(relief, packed.packs[0].build, client)
 
 
-def take_parts(head: tstage.Tensor, parts: Callable[[], tstage.Map]) -> list[tstage.Tensor]:
-    """All the buffers of the value whose head has arrived."""
-    return [head, *(parts().get(key)[0] for key in part_keys(head))]
-
-
-def collect(
-    client: tstage.Client,
-    arrived: list[tstage.Tensor],
-    *,
-    private: bool = False,
-    pinning: _pinning.Pinning | None = None,
-) -> Any:
-    """The value in these buffers. If `private`, it holds no shared memory."""
-    holdings = holdings_in(client.socket, client.container)
-    keep = holdings.copy_out if private else functools.partial(holdings.keep, client)
-    buffers = [keep(buffer) for buffer in arrived]
-    if pinning:
+def _read_spilled(reference: tstage.Tensor) -> list[Buffer]:
+    descriptor, sizes = unpack([reference])
+    try:
+        number = descriptor.detach()
+    except (ConnectionError, EOFError, FileNotFoundError) as error:
+        raise SenderGone("the process that spilled a batch has ended") from error
+    buffers = [bytearray(size) for size in sizes]
+    with open(number, "rb") as file:
+        file.seek(0)
         for buffer in buffers:
-            pinning.pin(buffer)
-    return unpack(buffers)
+            file.readinto(buffer)
+    return list(buffers)
+
+
+def receive(
+    head: tstage.Tensor, description: tuple[int, int, bytes], parts: tstage.Map
+) -> tuple[list[Buffer], bytes]:
+    """All the buffers and the note of the value whose head has arrived, given describe(head)."""
+    key, count, note = description
+    if note == _SPILLED:
+        buffers = _read_spilled(head)
+        return buffers, describe(buffers[0])[2]
+    if count == 0:
+        return [head], note
+    # They were put before the head, so there is nothing to wait for.
+    return [head, *(parts.get(key + i, timeout=0)[0] for i in range(count))], note
