@@ -144,6 +144,15 @@ def test_killing_the_main_process_leaves_nothing_running(job):
     assert job.returncode == -signal.SIGKILL
 
 
+def test_the_resume_example_reaches_the_same_loss_through_a_killed_worker_and_trainer():
+    done = run(sys.executable, TRAIN[1].with_name("resume.py"))
+    assert done.returncode == 0, done.stderr
+    undisturbed, disturbed = re.findall(r"^final loss, .*: (.*)$", done.stdout, re.MULTILINE)
+    assert float(undisturbed) == float(disturbed) < 1.5
+    assert "killing the trainer at step 87\nresuming after step 80" in done.stdout
+    assert re.search(r"was killed by signal: Killed .* Replacing it", done.stderr)
+
+
 def test_the_c_example_passes_five_batches():
     done = run(Path(os.environ["TSTAGE_BUILD"], "examples/queue"))
     assert done.returncode == 0, done.stderr
