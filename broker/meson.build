@@ -10,6 +10,7 @@ broker_sources = files(
   'growth.c',
   'host.c',
   'listener.c',
+  'loaders.c',
   'log.c',
   'loop.c',
   'member.c',

@@ -1,6 +1,7 @@
 #include "status.h"
 #include "gpu.h"
 #include "host.h"
+#include "loaders.h"
 #include "member.h"
 #include "usage.h"
 
@@ -17,7 +18,7 @@ struct report {
     int64_t now;
     uint64_t bytes_in_use;
     uint64_t bytes_mapped;
-    json_t *containers, *regions, *objects, *clients;
+    json_t *containers, *regions, *objects, *clients, *loaders;
 
     /* Of the container being described. */
     struct container *container;
@@ -238,9 +239,14 @@ static void describe_container(struct report *report, struct container *containe
     }
     TAILQ_FOREACH (region, &container->regions, link)
         json_array_append_new(report->regions, describe_region(container, region));
-    TAILQ_FOREACH (object, &container->catalog.objects, link)
-        if (object->state == OBJECT_NAMED && !damaged)
-            json_array_append_new(report->objects, describe_object(report, &object->handle));
+    TAILQ_FOREACH (object, &container->catalog.objects, link) {
+        if (object->state != OBJECT_NAMED || damaged)
+            continue;
+        json_array_append_new(report->objects, describe_object(report, &object->handle));
+        json_t *loader = loader_describe(container, &object->handle, report->now);
+        if (loader)
+            json_array_append_new(report->loaders, loader);
+    }
 }
 
 static json_t *describe_broker(const struct broker *broker, int64_t now)
@@ -268,17 +274,18 @@ int status_report(struct broker *broker, const struct peer *peer, struct contain
     report.regions = json_array();
     report.objects = json_array();
     report.clients = json_array();
+    report.loaders = json_array();
     struct container *container;
     EACH_CONTAINER (container, broker)
         if (only ? container == only
                  : !container->entry.removed && container_admits(container, peer))
             describe_container(&report, container);
 
-    json_t *document =
-        json_pack("{so so so so so so so}", "broker", describe_broker(broker, report.now),
-                  "bytes_in_use", count(report.bytes_in_use), "bytes_mapped",
-                  count(report.bytes_mapped), "containers", report.containers, "regions",
-                  report.regions, "objects", report.objects, "clients", report.clients);
+    json_t *document = json_pack(
+        "{so so so so so so so so}", "broker", describe_broker(broker, report.now), "bytes_in_use",
+        count(report.bytes_in_use), "bytes_mapped", count(report.bytes_mapped), "containers",
+        report.containers, "regions", report.regions, "objects", report.objects, "clients",
+        report.clients, "loaders", report.loaders);
     char *text = json_dumps(document, JSON_COMPACT | JSON_REAL_PRECISION(12));
     json_decref(document);
 

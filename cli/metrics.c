@@ -1,6 +1,6 @@
 /* The status document in Prometheus's text format. No label holds a pid or a client id, so the
  * number of series does not grow with the workers that come and go. */
-#include "reading.h"
+#include "survey.h"
 #include "text.h"
 
 #include <stdlib.h>
@@ -12,6 +12,7 @@ enum scope {
     REGIONS,
     GPUS,
     OBJECT,
+    LOADER,
 };
 
 /* An entry that lacks `key` has no sample. */
@@ -71,8 +72,13 @@ static double is_held(const json_t *mutex)
     return json_is_integer(json_object_get(mutex, "holder")) || flag_at(mutex, "in_transfer");
 }
 
-/* The wait counters leave out sleeps in progress: with them, a waiter's death would look like a
- * reset. */
+static double awaited_worker(const json_t *loader)
+{
+    return number_at(json_object_get(loader, "waiting_for"), "worker");
+}
+
+/* The wait counters of tables leave out sleeps in progress: with them, a waiter's death would look
+ * like a reset. */
 static const struct metric metrics[] = {
     {BROKER, "broker_info", "version", "The broker's release and page setting", one},
     {BROKER, "broker_uptime_seconds", "uptime_s", "Time since the broker started", NULL},
@@ -113,6 +119,17 @@ static const struct metric metrics[] = {
     {OBJECT, "feed_readers", "readers", "Iterators on the feed", NULL},
     {OBJECT, "feed_skipped_tuples_total", "skipped", "Tuples dropped, summed over readers", NULL},
     {OBJECT, "mutex_held", "in_transfer", "1 while a client or a token holds it", is_held},
+    {LOADER, "loader_workers", "workers", "Worker processes", NULL},
+    {LOADER, "loader_epoch", "epoch", "The present epoch, counted from 0", NULL},
+    {LOADER, "loader_batches_total", "batches", "Batches delivered to the trainer", NULL},
+    {LOADER, "loader_batches_per_second", "batches_per_s", "The same, over the last seconds", NULL},
+    {LOADER, "loader_wait_seconds_total", "wait_s", "Time that the trainer has waited for data",
+     NULL},
+    {LOADER, "loader_wait_ratio", "wait_share", "Its share of the last seconds", NULL},
+    {LOADER, "loader_waiting_seconds", "waiting_s", "Age of the present wait, or 0", NULL},
+    {LOADER, "loader_awaited_worker", "waiting_for", "The worker that the trainer waits for now",
+     awaited_worker},
+    {LOADER, "loader_restarts_total", "restarts", "Workers that have been replaced", NULL},
 };
 
 struct label {
@@ -130,6 +147,7 @@ static const struct label *labels_of(const struct metric *metric)
                      {"numa_node", "node"}},
         [GPUS] = {{"container", "container"}, {"device", "device"}},
         [OBJECT] = {{"container", "container"}, {"object", "name"}, {"kind", "kind"}},
+        [LOADER] = {{"container", "container"}, {"loader", "name"}},
     };
     return metric->scope == BROKER && metric->value != one ? NULL : labels[metric->scope];
 }
@@ -169,35 +187,44 @@ static void print_sample(const struct metric *metric, const json_t *entry, bool 
     printf(" %.15g\n", metric->value ? metric->value(entry) : plain_value(field));
 }
 
-static void print_metric(const struct metric *metric, const struct reading *reading)
+static void print_samples(const struct metric *metric, const struct reading *reading,
+                          bool *described)
 {
     static const char *const shelves[] = {
-        [REGIONS] = "regions", [GPUS] = "gpus", [OBJECT] = "objects"};
-    bool described = false;
+        [REGIONS] = "regions", [GPUS] = "gpus", [OBJECT] = "objects", [LOADER] = "loaders"};
     if (metric->scope == BROKER) {
-        print_sample(metric, json_object_get(reading->document, "broker"), &described);
+        print_sample(metric, json_object_get(reading->document, "broker"), described);
         return;
     }
     const char *name, *key;
     json_t *container, *entry;
     json_object_foreach (reading->containers, name, container) {
         if (metric->scope == CONTAINER) {
-            print_sample(metric, container, &described);
+            print_sample(metric, container, described);
             continue;
         }
         json_object_foreach (json_object_get(container, shelves[metric->scope]), key, entry)
-            print_sample(metric, entry, &described);
+            print_sample(metric, entry, described);
     }
+}
+
+/* Of private brokers only the loaders count. No label would tell their other series apart. */
+static void print_metric(const struct metric *metric, const struct survey *survey)
+{
+    bool described = false;
+    size_t brokers = metric->scope == LOADER ? survey->count : survey->first_private;
+    for (size_t i = 0; i < brokers; i++)
+        print_samples(metric, &survey->readings[i], &described);
 }
 
 static int metrics_main(const struct arguments *args)
 {
     struct tstage_connect_opts opts = connect_options(args);
-    struct reading reading = {0};
-    int status = reading_take(&opts, &reading);
+    struct survey survey;
+    int status = survey_take(&opts, &survey);
     for (size_t i = 0; status == TSTAGE_OK && i < COUNT_OF(metrics); i++)
-        print_metric(&metrics[i], &reading);
-    reading_free(&reading);
+        print_metric(&metrics[i], &survey);
+    survey_free(&survey);
     return conclude(status);
 }
 

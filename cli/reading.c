@@ -65,12 +65,14 @@ static json_t *arrange(const json_t *document)
     json_t *entry;
     json_array_foreach (json_object_get(document, "containers"), i, entry) {
         json_t *container = allocated(json_copy(entry));
-        json_object_update_new(
-            container, json_pack("{s{}s{}s{}s{}}", "objects", "clients", "regions", "gpus"));
+        json_object_update_new(container, json_pack("{s{}s{}s{}s{}s{}}", "objects", "loaders",
+                                                    "clients", "regions", "gpus"));
         json_object_set_new(containers, text_at(entry, "name"), container);
     }
     json_array_foreach (json_object_get(document, "objects"), i, entry)
         json_object_set(shelf(containers, entry, "objects"), text_at(entry, "name"), entry);
+    json_array_foreach (json_object_get(document, "loaders"), i, entry)
+        json_object_set(shelf(containers, entry, "loaders"), text_at(entry, "name"), entry);
     json_array_foreach (json_object_get(document, "clients"), i, entry)
         json_object_set(shelf(containers, entry, "clients"),
                         id_word(json_object_get(entry, "id")).text, entry);

@@ -8,9 +8,9 @@
 
 struct reading {
     json_t *document; /* as the broker sent it */
-    /* Each container by name, with its own "objects" by name and "clients" by id. Its "regions" has
-     * one entry for each kind of page and node, with their "bytes" summed, and its "gpus" one for
-     * each device, with their "gpu_bytes" summed. */
+    /* Each container by name, with its own "objects" and "loaders" by name and "clients" by id. Its
+     * "regions" has one entry for each kind of page and node, with their "bytes" summed, and its
+     * "gpus" one for each device, with their "gpu_bytes" summed. */
     json_t *containers;
     int64_t taken_ns;
 };

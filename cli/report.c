@@ -1,4 +1,5 @@
 #include "report.h"
+#include "loaders.h"
 #include "text.h"
 
 #include <grp.h>
@@ -340,6 +341,8 @@ static void print_container(const struct page *page)
     const char *name;
     json_t *object;
     json_object_foreach (json_object_get(page->container, "objects"), name, object) {
+        if (is_part_of_loader(object))
+            continue;
         if (is_table(object))
             add_table(&tables, page, object);
         else if (text_is(object, "kind", "mutex"))
@@ -354,12 +357,16 @@ static void print_container(const struct page *page)
     add_all_clients(&clients, &waits, page);
 
     print_container_heading(page);
+    loaders_print(page->out, page->columns, page->container,
+                  json_object_get(page->before->containers, text_at(page->container, "name")),
+                  page->elapsed_s);
     struct grid *grids[] = {&tables, &waits, &readers, &mutexes, &variables, &placed, &clients};
     for (size_t i = 0; i < COUNT_OF(grids); i++)
         grid_finish(grids[i], page->out, page->columns);
 }
 
-void report_print(FILE *out, int columns, const struct reading *now, const struct reading *before)
+static void print_broker(FILE *out, int columns, const struct reading *now,
+                         const struct reading *before)
 {
     const json_t *broker = json_object_get(now->document, "broker");
     text_line(out, columns, "tstaged %s, pid %.0f, up %s, at %s", text_at(broker, "version"),
@@ -381,4 +388,13 @@ void report_print(FILE *out, int columns, const struct reading *now, const struc
         print_container(&page);
     if (json_object_size(now->containers) == 0)
         text_line(out, columns, "no containers");
+}
+
+void report_print(FILE *out, int columns, const struct survey *now, const struct survey *before)
+{
+    for (size_t i = 0; i < now->count; i++) {
+        if (i > 0)
+            fputc('\n', out);
+        print_broker(out, columns, &now->readings[i], survey_match(before, &now->readings[i]));
+    }
 }

@@ -2,11 +2,11 @@
 #ifndef TSTAGE_CLI_REPORT_H
 #define TSTAGE_CLI_REPORT_H
 
-#include "reading.h"
+#include "survey.h"
 
 #include <stdio.h>
 
 /* Rates and the slow side come from the difference to `before`, which may be empty. */
-void report_print(FILE *out, int columns, const struct reading *now, const struct reading *before);
+void report_print(FILE *out, int columns, const struct survey *now, const struct survey *before);
 
 #endif

@@ -24,7 +24,7 @@
 struct top {
     struct tstage_connect_opts opts;
     int64_t interval_ns;
-    struct reading now, before;
+    struct survey now, before;
     int status;     /* of the latest reading; `now` is empty after a failure */
     int first_line; /* how far the page is scrolled */
     int rows;       /* of the screen, without the footer */
@@ -33,10 +33,9 @@ struct top {
 
 static void refresh(struct top *top)
 {
-    reading_free(&top->before);
+    survey_free(&top->before);
     top->before = top->now;
-    top->now = (struct reading){0};
-    top->status = reading_take(&top->opts, &top->now);
+    top->status = survey_take(&top->opts, &top->now);
 }
 
 static void enter_screen(struct top *top)
@@ -208,8 +207,8 @@ static int top_main(const struct arguments *args)
         return conclude(top.status);
     bool live = !args->option[OPT_COUNT] && isatty(STDIN_FILENO) && isatty(STDOUT_FILENO);
     int code = live ? show_live(&top) : show_in_sequence(&top, count);
-    reading_free(&top.now);
-    reading_free(&top.before);
+    survey_free(&top.now);
+    survey_free(&top.before);
     return code;
 }
 
