@@ -51,6 +51,7 @@ def test_conversions_are_those_of_numpy(client, dtype):
 
 @pytest.mark.parametrize("dtype", NUMPY_DTYPES)
 def test_comparisons_from_either_side_are_those_of_numpy(client, dtype):
+    pytest.importorskip("numpy", "2", reason="NumPy 1 widens a scalar to meet a Python number")
     numbers = [False, True, 0, 3, -1, 300, 0.1, 3.0, -2.75, 1e-60, -math.inf, math.nan, 0.1j]
     numbers += [3 - 0.1j, numpy.float64(0.1), numpy.float32(0.1), numpy.int8(3), numpy.True_]
     for value in extremes(dtype):
@@ -71,7 +72,7 @@ def test_a_comparison_neither_overflows_nor_rounds_an_integer(client):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
 def test_every_value_of_a_narrow_float_is_the_one_that_torch_reads(client, dtype):
-    torch = pytest.importorskip("torch", reason="NumPy lacks these dtypes")
+    torch = pytest.importorskip("torch", reason="needs torch, since NumPy lacks these dtypes")
     x = client.empty((), dtype)
     bits = numpy.ndarray((), f"uint{8 * x.nbytes}", buffer=x)
     patterns = numpy.arange(256**x.nbytes, dtype=bits.dtype)
