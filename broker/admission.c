@@ -1,7 +1,6 @@
 #include "admission.h"
 #include "departure.h"
 #include "region.h"
-#include "upkeep.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -43,8 +42,6 @@ static uint32_t free_slot(const struct container *container)
 
 static struct member *admit(struct container *container, struct answer *answer)
 {
-    if (free_slot(container) == SHM_SLOTS)
-        upkeep_collect(container);
     uint32_t slot = free_slot(container);
     if (slot == SHM_SLOTS) {
         refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
@@ -75,12 +72,10 @@ static struct member *admit(struct container *container, struct answer *answer)
 
 static struct member *readmit(struct container *container, uint32_t id, struct answer *answer)
 {
-    struct member *member;
-    TAILQ_FOREACH (member, &container->members, link) {
-        if (member->id == id && !member->connection) {
-            container->inherited_members--;
-            return member;
-        }
+    struct member *member = container->member_at[shm_client_slot(id)];
+    if (member && member->id == id && !member->connection) {
+        container->inherited_members--;
+        return member;
     }
     refuse(answer, TSTAGE_UNAVAILABLE, "the broker has no record of this client; connect again");
     return NULL;
@@ -98,6 +93,12 @@ int member_attach(struct connection *connection, struct container *container,
                   const struct shm_request *request, int *pidfd, struct answer *answer)
 {
     const struct region *root = region_find(container, SHM_ROOT_REGION);
+    if (shm_load(&container->space.root->format.incompatible_features) &
+        ~(uint64_t)request->features)
+        return refuse(answer, TSTAGE_FAILED_PRECONDITION,
+                      "container '%s' uses a feature that this client's library lacks; upgrade it "
+                      "to the broker's release, " TSTAGE_VERSION,
+                      container->entry.terms.name);
     if (!request->client && answer_add_fd(answer, root->fd) != TSTAGE_OK)
         return answer->reply.status;
     struct member *member =
@@ -119,7 +120,7 @@ int member_attach(struct connection *connection, struct container *container,
         watch_start(&container->broker->loop, &member->process, *pidfd, process_ended);
         *pidfd = -1;
     }
-    container->unused_trims = 0;
+    container->trim.times_unused = 0;
 
     answer->reply.instance = container->entry.instance;
     answer->reply.client = member->id;

@@ -5,12 +5,20 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 void answer_init(struct answer *answer)
 {
     memset(answer, 0, sizeof(*answer));
     for (int i = 0; i < SHM_MESSAGE_FDS; i++)
         answer->fds[i] = -1;
+}
+
+void answer_close(struct answer *answer)
+{
+    for (int i = 0; i < SHM_MESSAGE_FDS; i++)
+        if (answer->fds[i] >= 0)
+            close(answer->fds[i]);
 }
 
 int answer_add_fd(struct answer *answer, int fd)

@@ -10,6 +10,7 @@ struct answer {
 };
 
 void answer_init(struct answer *answer);
+void answer_close(struct answer *answer);
 /* Adds a duplicate of the descriptor, after any that it has. */
 int answer_add_fd(struct answer *answer, int fd);
 __attribute__((format(printf, 3, 4))) int refuse(struct answer *answer, int status,

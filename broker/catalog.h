@@ -8,16 +8,22 @@
 enum object_state {
     OBJECT_NAMED,
     OBJECT_DESTROYED, /* updates that began earlier may be under way */
-    OBJECT_QUIET,     /* its contents are to be collected */
+    OBJECT_QUIET,     /* the present survey collects its contents */
     OBJECT_EMPTIED,   /* it goes with its last handle */
 };
 
+/* Payload, as the last survey found it and as far as the present one has got. */
+struct usage {
+    uint64_t bytes, bytes_so_far;
+};
+
 struct object {
-    struct shm_handle handle;
     enum object_state state;
     uint32_t creator;
     struct shm_block *value; /* a variable's tensor */
+    struct usage usage;
     TAILQ_ENTRY(object) link;
+    struct shm_handle handle; /* allocated only as far as its last component */
 };
 
 struct catalog {

@@ -77,7 +77,8 @@ void connection_close(struct connection *connection)
 {
     if (!connection->member)
         TAILQ_REMOVE(&connection->broker->unattached, connection, link);
-    tasks_cancel(&connection->broker->tasks, connection);
+    task_end(connection->request);
+    task_end(connection->growth);
     watch_close(&connection->socket);
     free(connection->peer.groups);
     free(connection);
@@ -105,15 +106,6 @@ bool connection_has_hung_up(const struct connection *connection)
     return poll(&state, 1, 0) > 0 && state.revents & (POLLHUP | POLLERR);
 }
 
-const char *connection_request_problem(const struct shm_request *request, size_t length)
-{
-    if (length >= offsetof(struct shm_request, type) &&
-        (request->protocol != SHM_PROTOCOL_VERSION || request->layout != SHM_LAYOUT_VERSION))
-        return "its protocol or layout version is not the broker's. Run the broker and the library "
-               "of one release";
-    return shm_request_problem(request, length);
-}
-
 bool connection_said_goodbye(struct connection *connection)
 {
     for (int unread = REQUESTS_PER_TURN; unread > 0 && !connection->ignored; unread--) {
@@ -122,7 +114,7 @@ bool connection_said_goodbye(struct connection *connection)
             recv(connection->socket.fd, &request, sizeof(request), MSG_DONTWAIT | MSG_TRUNC);
         if (length == 0 || (length < 0 && errno != ECONNRESET))
             break;
-        if (length > 0 && !connection_request_problem(&request, (size_t)length) &&
+        if (length > 0 && !shm_request_problem(&request, (size_t)length) &&
             request.type == SHM_TELL_GOODBYE)
             return true;
     }
@@ -147,7 +139,5 @@ void connection_reply(struct connection *connection, uint32_t serial, struct ans
                    strerror(errno));
         send(fd, &answer->reply, sizeof(answer->reply), MSG_DONTWAIT | MSG_NOSIGNAL);
     }
-    for (int i = 0; i < SHM_MESSAGE_FDS; i++)
-        if (answer->fds[i] >= 0)
-            close(answer->fds[i]);
+    answer_close(answer);
 }

@@ -11,6 +11,9 @@ struct connection {
     struct watch socket;
     struct peer peer;
     struct member *member;
+    /* A client asks one thing at a time, so a new request ends the last. But memory goes on being
+     * made for a call that has timed out, since the next call probably needs it too. */
+    struct task *request, *growth;
     bool ignored; /* it broke the protocol, but may still be using what it holds */
     TAILQ_ENTRY(connection) link;
 };
@@ -25,7 +28,6 @@ void connection_close(struct connection *connection);
 ssize_t connection_receive(const struct connection *connection, struct shm_request *request,
                            int *fd);
 bool connection_has_hung_up(const struct connection *connection);
-const char *connection_request_problem(const struct shm_request *request, size_t length);
 /* Reads what an ended process had still sent. */
 bool connection_said_goodbye(struct connection *connection);
 void connection_reply(struct connection *connection, uint32_t serial, struct answer *answer);

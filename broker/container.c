@@ -14,7 +14,8 @@ struct container *container_new(struct broker *broker, const struct container_te
     container->entry.terms = *terms;
     container->entry.instance = instance;
     container->space.client = SHM_BROKER;
-    container->collect_at = SHM_NEVER;
+    container->survey.due_at = SHM_NEVER;
+    TAILQ_INIT(&container->unfinished_regions);
     TAILQ_INIT(&container->regions);
     TAILQ_INIT(&container->members);
     TAILQ_INIT(&container->catalog.objects);
@@ -100,5 +101,5 @@ int container_refuse_damaged(const struct container *container, struct answer *a
 
 void container_request_collection(struct container *container)
 {
-    container->collect_at = shm_earlier(container->collect_at, container->collect_not_before);
+    container->survey.due_at = shm_earlier(container->survey.due_at, container->survey.not_before);
 }

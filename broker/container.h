@@ -6,32 +6,80 @@
 #include "peer.h"
 
 #include <device/device.h>
+#include <shm/heap.h>
+#include <shm/recovery.h>
+#include <shm/sweep.h>
+
+/* See survey.h. */
+struct survey {
+    uint64_t begun, ended; /* tickets; it is running while they differ */
+    int64_t next_slice_at;
+    int64_t cost;
+    bool is_collecting; /* a collection had been asked for when it began */
+    bool is_complete;   /* so far, no held lock has made it leave work for the next */
+    bool is_walking;    /* it is done with the objects */
+    bool skipped_a_region;
+    uint64_t next_object;
+    struct shm_walk walk;
+    uint32_t walk_retries;
+    struct shm_slot_set dead; /* those that were dead when it began */
+    struct shm_collector collector;
+    uint64_t blocks;
+    struct usage usage;
+    int64_t recent_until;
+
+    int64_t due_at; /* SHM_NEVER if there is nothing to collect */
+    int64_t not_before;
+    int64_t retry_interval;
+};
+
+/* See trim.h. */
+struct trim {
+    enum {
+        TRIM_IDLE,
+        TRIM_SWEEPING,
+        TRIM_RETIRING
+    } stage;
+    int64_t due_at;
+    struct shm_sweep sweep;
+    int64_t cost;
+    uint64_t reclaim_asked, reclaim_begun, reclaim_ended; /* tickets */
+    uint32_t times_unused;
+
+    /* What decides whether the next sweep is thorough. */
+    bool much_is_idle;
+    bool has_grown;
+    uint64_t bytes_mapped;
+    uint64_t most_tuples;
+    int64_t thorough_ended_at, thorough_cost;
+};
 
 struct container {
     struct broker *broker;
     struct store_entry entry;
     bool damaged;
-    const char *refusal; /* why its files were not adopted; then nothing below is set */
+    /* Why its files have not been adopted. Then nothing in them is written, and nothing below is
+     * set, except that an outdated container has its regions and its catalog. */
+    const char *refusal;
+    bool is_outdated; /* it waits for the clients of an older release to leave */
 
     struct shm_space space;
     TAILQ_HEAD(region_list, region) regions;
+    struct region_list unfinished_regions;
     uint64_t bytes_mapped;
     uint32_t last_number[SHM_REGIONS];
     struct gpu_uuid gpus[SHM_MAX_GPUS];
     uint32_t gpu_count;
 
     TAILQ_HEAD(, member) members;
+    struct member *member_at[SHM_SLOTS];
     struct shm_slot_set taken_slots;
     struct shm_slot_set dead_slots; /* recovered, with blocks still to be collected */
     uint32_t inherited_members;
 
     struct catalog catalog;
-
-    int64_t collect_at; /* SHM_NEVER if there is nothing to collect */
-    int64_t collect_not_before;
-    int64_t collect_retry;
-    int64_t trim_at;
-    uint32_t unused_trims;
+    struct survey survey;
+    struct trim trim;
     TAILQ_ENTRY(container) link;
 };
 

@@ -7,17 +7,31 @@
 static void withdraw(struct container *container, struct object *object, uint32_t client)
 {
     const struct shm_kind *kind = object->handle.kind;
-    struct shm_op op;
-    container_op(container, &op);
     if (kind->withdraw)
         kind->withdraw(&object->handle, client);
-    if (kind->tidy && object->state == OBJECT_NAMED &&
-        !container_succeeded(container, kind->tidy(&op, &object->handle)))
-        container_request_collection(container);
+    object_tidy(container, object);
     if (object->handle.definition.flags & SHM_TEMPORARY && object->creator == client)
         object_destroy(container, object);
     else
         object_review(container, object);
+}
+
+/* The next object, from *index on, that is in a member's `opened`; with NULL, of all. */
+static struct object *next_opened(const struct container *container, const uint64_t *opened,
+                                  uint32_t *index)
+{
+    while (*index < SHM_OBJECTS) {
+        uint64_t later = opened ? opened[*index / 64] >> *index % 64 : 1;
+        if (!later) {
+            *index = (*index / 64 + 1) * 64;
+            continue;
+        }
+        *index += (uint32_t)__builtin_ctzll(later);
+        struct object *object = container->catalog.at[(*index)++];
+        if (object)
+            return object;
+    }
+    return NULL;
 }
 
 void member_shut_down(struct member *member)
@@ -26,18 +40,24 @@ void member_shut_down(struct member *member)
     if (member->shut_down || container_is_damaged(container))
         return;
     member->shut_down = true;
-    EACH_SAFELY (struct object, object, &container->catalog.objects)
+    struct object *object;
+    for (uint32_t index = 0; (object = next_opened(container, member->opened, &index));)
         withdraw(container, object, member->id);
 }
 
-static void recover(struct container *container, uint32_t client, bool holds_nothing)
+void departure_recover(struct container *container, uint32_t client, const uint64_t *opened,
+                       bool holds_nothing)
 {
+    if (container_is_damaged(container))
+        return;
+    shm_fetch_add(&container->space.root->clients_died, !holds_nothing);
     uint32_t slot = shm_client_slot(client);
     struct shm_op op;
     container_op(container, &op);
     if (!holds_nothing && !container_succeeded(container, shm_recover_updates(&op, client)))
         return;
-    EACH_SAFELY (struct object, object, &container->catalog.objects) {
+    struct object *object;
+    for (uint32_t index = 0; (object = next_opened(container, opened, &index));) {
         if (shm_set_has(&object->handle.shared->open_by, slot)) {
             shm_recover_object(&object->handle, client);
             shm_set_remove(&object->handle.shared->open_by, slot);
@@ -64,13 +84,9 @@ bool any_member(const struct broker *broker)
 void member_depart(struct member *member, bool holds_nothing)
 {
     struct container *container = member->container;
-    uint32_t client = member->id;
     container->inherited_members -= !member->connection;
+    departure_recover(container, member->id, member->opened, holds_nothing);
     member_free(member);
-    if (!container_is_damaged(container)) {
-        shm_fetch_add(&container->space.root->clients_died, !holds_nothing);
-        recover(container, client, holds_nothing);
-    }
     if (container->broker->options.exit_when_idle && !any_member(container->broker))
         container->broker->loop.stopping = true;
 }

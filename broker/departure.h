@@ -6,6 +6,9 @@
 #include "member.h"
 
 void member_shut_down(struct member *member);
+/* `opened` is a member's, or NULL if it is not known. */
+void departure_recover(struct container *container, uint32_t client, const uint64_t *opened,
+                       bool holds_nothing);
 void member_depart(struct member *member, bool holds_nothing);
 /* Whether any client is attached to any container. */
 bool any_member(const struct broker *broker);

@@ -8,11 +8,22 @@
 #include <unistd.h>
 
 #define EVENTS_PER_ROUND 64
+#define SLICE SHM_MS
 
 bool loop_open(struct loop *loop)
 {
     loop->fd = epoll_create1(EPOLL_CLOEXEC);
     return loop->fd >= 0 || give_up("cannot create an epoll instance: %s", strerror(errno));
+}
+
+void loop_begin_slice(struct loop *loop)
+{
+    loop->slice_ends = shm_now() + SLICE;
+}
+
+bool loop_slice_is_over(const struct loop *loop)
+{
+    return shm_now() >= loop->slice_ends;
 }
 
 bool watch_start(struct loop *loop, struct watch *watch, int fd, void (*ready)(struct watch *))
@@ -63,6 +74,7 @@ void loop_serve(struct loop *loop, int64_t deadline)
         if (epoll_wait(loop->fd, &event, 1, served > 0 ? 0 : milliseconds_until(deadline)) != 1)
             break;
         struct watch *watch = event.data.ptr;
+        loop_begin_slice(loop);
         watch->ready(watch);
     }
 }

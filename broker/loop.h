@@ -1,4 +1,5 @@
-/* The broker's one thread waits here, in epoll, and nowhere else. */
+/* The broker's one thread waits here, in epoll, and nowhere else. Work that grows with a container
+ * is done in slices of about a millisecond, between which the loop serves everybody else. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,6 +9,7 @@
 struct loop {
     int fd;
     bool stopping;
+    int64_t slice_ends;
 };
 
 /* A descriptor that the loop watches. */
@@ -20,6 +22,9 @@ struct watch {
 #define OWNER_OF(pointer, type, field) ((type *)((char *)(pointer)-offsetof(type, field)))
 
 bool loop_open(struct loop *loop);
+/* Each event's handler gets a slice without asking. */
+void loop_begin_slice(struct loop *loop);
+bool loop_slice_is_over(const struct loop *loop);
 /* Takes the descriptor, which may be the -1 of a failed call. */
 bool watch_start(struct loop *loop, struct watch *watch, int fd, void (*ready)(struct watch *));
 void watch_only_hangup(struct watch *watch);

@@ -1,9 +1,8 @@
 /* tstaged's start and end. */
-#include "growth.h"
 #include "host.h"
 #include "listener.h"
 #include "log.h"
-#include "removal.h"
+#include "region_job.h"
 #include "server.h"
 #include "signals.h"
 #include "truncation.h"
@@ -68,7 +67,7 @@ static bool settle_memory_options(struct broker *broker)
         options->huge_page_size = 2 * MIB;
     /* The pages of adopted regions are no longer free, but are ours. */
     uint64_t hugetlb =
-        growth_may_use(broker, true)
+        region_job_may_use(broker, true)
             ? host_usable_hugetlb_bytes(options->huge_page_size) + broker->bytes_mapped
             : 0;
     if (!options->max_memory)
@@ -138,10 +137,7 @@ int main(int argc, char **argv)
         server_run(broker, &restore);
     }
 
-    /* Clients keep what they have mapped, and go on handing off without us. */
     listener_close(&listener);
-    server_close(broker);
-    EACH_SAFELY (struct container, container, &broker->containers)
-        container_free(container, started && container_is_disposable(container));
+    server_close(broker, started);
     return started ? EXIT_SUCCESS : EXIT_FAILURE;
 }

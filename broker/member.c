@@ -13,6 +13,7 @@ struct member *member_new(struct container *container, uint32_t id)
     member->uid = container->entry.terms.owner;
     member->attached_at = shm_now();
     shm_set_add(&container->taken_slots, shm_client_slot(id));
+    container->member_at[shm_client_slot(id)] = member;
     TAILQ_INSERT_TAIL(&container->members, member, link);
     return member;
 }
@@ -22,6 +23,7 @@ void member_free(struct member *member)
     if (member->connection)
         connection_close(member->connection);
     watch_close(&member->process);
+    member->container->member_at[shm_client_slot(member->id)] = NULL;
     TAILQ_REMOVE(&member->container->members, member, link);
     free(member);
 }

@@ -7,8 +7,8 @@
 struct member {
     uint32_t id;
     struct container *container;
-    struct connection
-        *connection;      /* NULL for one inherited from an earlier broker, until it calls */
+    /* NULL for one inherited from an earlier broker, until it calls. */
+    struct connection *connection;
     struct watch process; /* its pidfd, or -1 */
     uid_t uid;
     pid_t pid;
@@ -20,8 +20,17 @@ struct member {
     int64_t attached_at;
     bool shut_down;
     uint64_t newly_opened; /* by its latest open or create, unless it had that open already */
+    /* The indices of the objects that it has ever opened, so that its departure visits no others.
+     */
+    uint64_t opened[SHM_OBJECTS / 64];
+    struct usage usage;
     TAILQ_ENTRY(member) link;
 };
+
+static inline void member_note_opened(struct member *member, uint64_t object_id)
+{
+    member->opened[object_id % SHM_OBJECTS / 64] |= UINT64_C(1) << object_id % 64;
+}
 
 struct member *member_new(struct container *container, uint32_t id);
 void member_free(struct member *member);

@@ -5,6 +5,7 @@ broker_sources = files(
   'connection.c',
   'container.c',
   'departure.c',
+  'describe.c',
   'file_lock.c',
   'gpu.c',
   'growth.c',
@@ -18,6 +19,7 @@ broker_sources = files(
   'options.c',
   'peer.c',
   'region.c',
+  'region_job.c',
   'removal.c',
   'requests.c',
   'restore.c',
@@ -25,10 +27,10 @@ broker_sources = files(
   'signals.c',
   'status.c',
   'store.c',
+  'survey.c',
   'task.c',
+  'trim.c',
   'truncation.c',
-  'upkeep.c',
-  'usage.c',
 )
 broker_main = files('main.c')
 

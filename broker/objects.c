@@ -39,6 +39,7 @@ static int grant(struct member *member, const struct object *object, struct answ
         member->newly_opened = object->handle.id;
         shm_set_add(open_by, shm_client_slot(member->id));
     }
+    member_note_opened(member, object->handle.id);
     answer->reply.ref = object->handle.ref;
     return TSTAGE_OK;
 }
@@ -66,21 +67,21 @@ void object_closed(struct member *member, uint64_t id)
  * EBADMSG if the object is malformed. */
 static struct object *load(struct container *container, shm_ref ref)
 {
-    struct object *object = calloc(1, sizeof(*object));
+    struct object loaded = {0};
+    struct shm_handle *handle = &loaded.handle;
     struct shm_op op;
     container_op(container, &op);
-    if (object && shm_handle_load(&op, ref, &object->handle) == SHM_OK) {
-        object->creator = (uint32_t)shm_load(&object->handle.shared->creator);
-        if (!object->handle.kind->has_value)
-            return object;
-        object->value = shm_tensor_at(&op, shm_load(&object->handle.shared->value));
-        if (object->value)
-            return object;
+    if (shm_handle_load(&op, ref, handle) != SHM_OK ||
+        (handle->kind->has_value &&
+         !(loaded.value = shm_tensor_at(&op, shm_load(&handle->shared->value))))) {
+        errno = EBADMSG;
+        return NULL;
     }
-    int cause = object ? EBADMSG : ENOMEM;
-    free(object);
-    errno = cause;
-    return NULL;
+    loaded.creator = (uint32_t)shm_load(&handle->shared->creator);
+    size_t bytes = offsetof(struct object, handle.definition) +
+                   shm_definition_size(handle->definition.component_count);
+    struct object *object = malloc(bytes);
+    return object ? memcpy(object, &loaded, bytes) : NULL;
 }
 
 static void set_owner(const struct object *object, uint64_t owner)
@@ -235,6 +236,15 @@ void object_review(struct container *container, struct object *object)
     set_owner(object, 0);
     shm_event_notify(&container->space.root->released);
     catalog_forget(&container->catalog, object);
+}
+
+void object_tidy(struct container *container, const struct object *object)
+{
+    struct shm_op op;
+    container_op(container, &op);
+    if (object->handle.kind->tidy && object->state == OBJECT_NAMED &&
+        !container_succeeded(container, object->handle.kind->tidy(&op, &object->handle)))
+        container_request_collection(container);
 }
 
 static bool lies_in(const struct shm_block *block, const struct region *region)

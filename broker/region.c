@@ -19,7 +19,7 @@
 #endif
 
 #define TRANSPARENT_PAGE (2 * MIB)
-#define FILL_STEP (32 * MIB) /* some 10 ms, after which the loop sees to deaths and requests */
+#define PAGES_STEP (4 * MIB) /* filled or given back in about a slice */
 
 static uint64_t base_page_size(void)
 {
@@ -46,6 +46,7 @@ static struct region *region_new(struct container *container, uint32_t number, i
         return NULL;
     }
     region->number = number;
+    region->instance = container->entry.instance;
     region->fd = fd;
     region->bytes = bytes;
     region->node = DEVICE_NODE_UNSEEN;
@@ -55,6 +56,7 @@ static struct region *region_new(struct container *container, uint32_t number, i
     region->page_size = hugetlb                       ? container->broker->options.huge_page_size
                         : region->kind == PAGE_NORMAL ? base_page_size()
                                                       : TRANSPARENT_PAGE;
+    TAILQ_INSERT_TAIL(&container->unfinished_regions, region, link);
     container->bytes_mapped += bytes;
     container->broker->bytes_mapped += bytes;
     return region;
@@ -145,7 +147,8 @@ static void observe(struct region *region, uint64_t bytes)
 int region_fill_some(const struct container *container, struct region *region)
 {
     char *start = region->base + region->filled;
-    uint64_t bytes = shm_min(shm_max(FILL_STEP, region->page_size), region->bytes - region->filled);
+    uint64_t bytes =
+        shm_min(shm_max(PAGES_STEP, region->page_size), region->bytes - region->filled);
     struct device_visit visit = {.away = false};
     if (!region->bound)
         device_visit_begin(&visit, shm_place_node(region->place));
@@ -166,6 +169,7 @@ int region_fill_some(const struct container *container, struct region *region)
 
 static void enter(struct container *container, struct region *region)
 {
+    TAILQ_REMOVE(&container->unfinished_regions, region, link);
     shm_space_add(&container->space, region->number, region->base, region->bytes);
     /* In order of number, which is not the order in which a folder lists their files. */
     struct region *before = TAILQ_LAST(&container->regions, region_list);
@@ -219,24 +223,61 @@ struct region *region_find(const struct container *container, uint32_t number)
     return region;
 }
 
-void region_free(struct container *container, struct region *region, bool erase)
+static void release(struct broker *broker, struct region *region)
 {
-    if (region_find(container, region->number) == region) {
-        TAILQ_REMOVE(&container->regions, region, link);
-        shm_space_unmap(&container->space, region->number % SHM_REGIONS);
-    } else if (region->base) {
+    if (region->base)
         munmap(region->base, region->bytes);
-    }
-    if (erase) {
-        store_erase_region(&container->broker->store, &container->entry, region->number);
-        SHM_CRASH_POINT("region.unlinked");
-        /* Clients unmap lazily, so closing would not be enough to give the pages back. */
-        fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)region->bytes);
-    }
     if (region->on_gpu)
         gpu_free(&region->gpu);
     close(region->fd);
-    container->bytes_mapped -= region->bytes;
-    container->broker->bytes_mapped -= region->bytes;
+    broker->bytes_mapped -= region->bytes;
     free(region);
+}
+
+/* Clients unmap lazily, so closing a file would not be enough to give its pages back. */
+bool regions_discard_some(struct broker *broker)
+{
+    for (struct region *region; (region = TAILQ_FIRST(&broker->discards));) {
+        if (loop_slice_is_over(&broker->loop))
+            return true;
+        uint64_t bytes = shm_min(shm_max(PAGES_STEP, region->page_size), region->filled);
+        region->filled -= bytes;
+        fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)region->filled,
+                  (off_t)bytes);
+        if (region->filled == 0) {
+            TAILQ_REMOVE(&broker->discards, region, link);
+            release(broker, region);
+        }
+    }
+    return false;
+}
+
+bool regions_are_being_discarded(const struct container *container)
+{
+    const struct region *region;
+    TAILQ_FOREACH (region, &container->broker->discards, link)
+        if (region->instance == container->entry.instance)
+            return true;
+    return false;
+}
+
+void region_free(struct container *container, struct region *region, bool erase)
+{
+    struct broker *broker = container->broker;
+    bool is_entered = region_find(container, region->number) == region;
+    TAILQ_REMOVE(is_entered ? &container->regions : &container->unfinished_regions, region, link);
+    if (is_entered)
+        shm_space_remove(&container->space, region->number % SHM_REGIONS);
+    container->bytes_mapped -= region->bytes;
+    if (!erase) {
+        release(broker, region);
+        return;
+    }
+    store_erase_region(&broker->store, &container->entry, region->number);
+    SHM_CRASH_POINT("region.unlinked");
+    /* A step that failed may have left pages past what counts as filled. */
+    region->filled =
+        shm_min(region->filled + shm_max(PAGES_STEP, region->page_size), region->bytes);
+    TAILQ_INSERT_TAIL(&broker->discards, region, link);
+    regions_discard_some(broker);
 }

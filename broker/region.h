@@ -17,14 +17,17 @@ struct region {
     int fd;
     char *base;
     uint64_t bytes;
-    uint64_t filled;
+    uint64_t filled; /* of a discard: what has yet to be given back */
     enum page_kind kind;
     uint64_t page_size;
     uint32_t place;
     uint32_t pools;
-    bool bound;                           /* to its place by mbind, rather than by first touch */
-    int node;                             /* as observed */
-    uint64_t allocations_when_seen_empty; /* plus 1; 0 if it was in use at the last trim */
+    bool bound;           /* to its place by mbind, rather than by first touch */
+    int node;             /* as observed */
+    bool was_empty;       /* at the last trim */
+    uint64_t allocations; /* at the last trim */
+    bool to_retire;
+    uint64_t instance; /* of its container, which a discard may outlive */
     bool on_gpu;
     struct gpu_allocation gpu;
     TAILQ_ENTRY(region) link;
@@ -49,4 +52,9 @@ int region_commit(struct container *container, struct region *region);
 /* Takes the descriptor. Reads the pages, to observe them, and changes nothing. */
 int region_adopt(struct container *container, uint32_t number, int fd, uint64_t bytes);
 struct region *region_find(const struct container *container, uint32_t number);
+/* With `erase` its file and pages go too, and what the present slice leaves of that is a discard.
+ */
 void region_free(struct container *container, struct region *region, bool erase);
+/* Gives back pages until the slice is over. True if some are left. */
+bool regions_discard_some(struct broker *broker);
+bool regions_are_being_discarded(const struct container *container);

@@ -42,5 +42,6 @@ void container_free(struct container *container, bool erase)
         region_free(container, region, erase);
     TAILQ_REMOVE(&container->broker->containers, container, link);
     container->broker->container_count--;
+    free(container->survey.collector.lost_tuples);
     free(container);
 }

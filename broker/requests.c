@@ -5,9 +5,10 @@
 #include "growth.h"
 #include "objects.h"
 #include "removal.h"
+#include "restore.h"
 #include "status.h"
+#include "trim.h"
 #include "truncation.h"
-#include "upkeep.h"
 
 #include <device/pages.h>
 
@@ -78,7 +79,7 @@ static int check_place(uint32_t place, struct answer *answer)
     return TSTAGE_OK;
 }
 
-static int report_status(const struct connection *connection, const struct shm_request *request,
+static int report_status(struct connection *connection, const struct shm_request *request,
                          struct answer *answer)
 {
     struct broker *broker = connection->broker;
@@ -86,7 +87,7 @@ static int report_status(const struct connection *connection, const struct shm_r
     if (!only && request->name[0] &&
         find_existing(broker, &connection->peer, request, &only, answer) != TSTAGE_OK)
         return answer->reply.status;
-    return status_report(broker, &connection->peer, only, answer);
+    return status_request(connection, request->serial, only, answer);
 }
 
 static int container_create(struct broker *broker, const struct container_terms *terms,
@@ -160,6 +161,8 @@ static int create_container(struct broker *broker, const struct peer *peer,
                       has->name, has->owner, has->group == SHM_NO_ID ? -1 : (int64_t)has->group,
                       has->quota ? shm_bytes_text(has->quota).text : "none",
                       device_name(device_of_node(shm_place_node(has->place))));
+    if (restore_upgrade(container, answer) != TSTAGE_OK)
+        return answer->reply.status;
     if (container_is_damaged(container))
         return container_refuse_damaged(container, answer);
     int cause = store_record(&container->broker->store, &container->entry, &terms);
@@ -180,6 +183,8 @@ static int remove_container(struct broker *broker, const struct peer *peer,
         return refuse(answer, TSTAGE_PERMISSION_DENIED,
                       "only its owner or root may remove container '%s'",
                       container->entry.terms.name);
+    if (restore_upgrade(container, answer) != TSTAGE_OK)
+        return answer->reply.status;
     container_remove(container);
     return TSTAGE_OK;
 }
@@ -198,6 +203,8 @@ static int attach(struct connection *connection, const struct shm_request *reque
                       "the container '%s' that this client was attached to is gone; connect again",
                       terms.name);
     if (!container && container_create(broker, &terms, answer, &container) != TSTAGE_OK)
+        return answer->reply.status;
+    if (restore_upgrade(container, answer) != TSTAGE_OK)
         return answer->reply.status;
     container_inspect_files(container);
     if (container_is_damaged(container))
@@ -236,8 +243,6 @@ static int serve_member(struct member *member, const struct shm_request *request
     case SHM_ASK_OPEN:
         return object_open(member, request, answer);
     case SHM_ASK_CREATE:
-        if (container->catalog.count == SHM_OBJECTS)
-            upkeep_collect(container);
         return object_create(member, request, answer);
     default:
         return object_destroy_requested(member, request, answer);
@@ -280,16 +285,75 @@ static int serve(struct connection *connection, const struct shm_request *reques
     }
 }
 
+/* A request that found no slot, no room for an object or no memory for a root. The dead, the
+ * destroyed and the idle may be holding those, so it is tried once more after a reclaim. */
+struct retry {
+    struct task task;
+    struct shm_request request;
+    int pidfd;
+    uint64_t instance; /* of the container that is reclaimed; 0 for all */
+    uint64_t ticket;
+};
+
+static enum task_progress step_retry(struct task *task, struct answer *answer)
+{
+    struct retry *retry = (struct retry *)task;
+    struct broker *broker = task->connection->broker;
+    if (!reclaim_is_done(broker, container_by_instance(broker, retry->instance), retry->ticket))
+        return TASK_WAITING;
+    serve(task->connection, &retry->request, &retry->pidfd, answer);
+    return TASK_DONE;
+}
+
+static void free_retry(struct task *task)
+{
+    struct retry *retry = (struct retry *)task;
+    if (retry->pidfd >= 0)
+        close(retry->pidfd);
+    free(retry);
+}
+
+static void retry_after_reclaim(struct connection *connection, const struct shm_request *request,
+                                int *pidfd, struct answer *answer)
+{
+    struct broker *broker = connection->broker;
+    struct retry *retry = malloc(sizeof(*retry));
+    if (!retry)
+        return;
+    struct container_terms terms;
+    struct container *container = connection->member ? connection->member->container : NULL;
+    if (!container)
+        look_up(broker, &connection->peer, request, &terms, &container, answer);
+    *retry = (struct retry){
+        .task = {.connection = connection,
+                 .serial = request->serial,
+                 .step = step_retry,
+                 .free = free_retry},
+        .request = *request,
+        .pidfd = *pidfd,
+        .instance = container ? container->entry.instance : 0,
+        .ticket = reclaim_ask(broker, container),
+    };
+    *pidfd = -1;
+    answer_close(answer);
+    task_begin(&retry->task, &broker->tasks, &connection->request, answer);
+}
+
 bool request_handle(struct connection *connection, const struct shm_request *request, int pidfd)
 {
-    bool in_turn = request->type == SHM_ASK_STATUS ||
-                   (request->type > SHM_ASK_ATTACH) == (connection->member != NULL);
-    if (in_turn && request->type >= SHM_TELL_CLOSED) {
+    uint32_t type = request->type;
+    bool in_turn =
+        type == SHM_ASK_STATUS || (type > SHM_ASK_ATTACH) == (connection->member != NULL);
+    if (type < SHM_TELL_CLOSED || (type == SHM_TELL_CLOSED && !request->id))
+        task_end(connection->request);
+    if (in_turn && type >= SHM_TELL_CLOSED) {
         take_notice(connection->member, request);
     } else if (in_turn) {
         struct answer answer;
         answer_init(&answer);
-        serve(connection, request, &pidfd, &answer);
+        if (serve(connection, request, &pidfd, &answer) == TSTAGE_RESOURCE_EXHAUSTED &&
+            (type == SHM_ASK_ATTACH || type == SHM_ASK_CREATE || type == SHM_ASK_CREATE_CONTAINER))
+            retry_after_reclaim(connection, request, &pidfd, &answer);
         if (!answer.postponed)
             connection_reply(connection, request->serial, &answer);
     }

@@ -4,8 +4,7 @@
 #include "objects.h"
 #include "removal.h"
 
-#include <shm/heap.h>
-#include <shm/recovery.h>
+#include <shm/format.h>
 
 #include <errno.h>
 #include <string.h>
@@ -63,7 +62,8 @@ static const char *header_problem(struct restore *restore, int fd, const struct 
     note_shortage(restore, length < 0 ? errno : 0);
     if (length != sizeof(header) || shm_load(&header.magic) != SHM_MAGIC)
         return "a region file has no header";
-    if (shm_load(&header.version) != SHM_LAYOUT_VERSION)
+    if (shm_load(&header.version) < SHM_OLDEST_VERSION ||
+        shm_load(&header.version) > SHM_LAYOUT_VERSION)
         return "its files have a format version that this release does not know; run the release "
                "that wrote them";
     if (shm_load(&header.bytes) != file->bytes || file->bytes < smallest + 2 * (uint64_t)SHM_UNIT ||
@@ -125,8 +125,9 @@ static bool heap_is_sound(struct container *container, uint32_t number)
     container_op(container, &op);
     for (int tries = 0; tries < 3; tries++) {
         const struct shm_block *last = NULL;
-        if (shm_heap_walk(&op, number, remember_block, &last) == SHM_OK ||
-            shm_lock_holder(&entry->lock) || shm_load_acquire(&entry->allocations) != allocations ||
+        struct shm_walk walk = {.number = number, .visit = remember_block, .context = &last};
+        if (shm_heap_walk(&op, &walk, UINT64_MAX) == SHM_OK || shm_lock_holder(&entry->lock) ||
+            shm_load_acquire(&entry->allocations) != allocations ||
             (tries > 0 && last != first_failure))
             return true;
         first_failure = last;
@@ -139,6 +140,8 @@ static const char *examine(struct restore *restore, struct container *container)
     const struct shm_root *root = container->space.root;
     if (!root)
         return "the file of its first region is missing";
+    if (shm_format_problem(&container->space))
+        return shm_format_problem(&container->space);
     if (shm_load(&root->damaged))
         return "its shared memory has been overwritten";
     for (uint32_t index = 0; index < SHM_REGIONS; index++) {
@@ -170,14 +173,53 @@ static void refuse_container(struct container *container)
     EACH_SAFELY (struct region, region, &container->regions)
         region_free(container, region, false);
     container->space.root = NULL;
-    container->collect_at = SHM_NEVER;
     note("container '%s' was not adopted, and its files are untouched: %s",
          container->entry.terms.name, container->refusal);
 }
 
-static void take_over(struct restore *restore, struct container *container)
+static bool is_present(const struct container *container, uint32_t slot)
+{
+    return store_is_present(region_find(container, SHM_ROOT_REGION)->fd, slot);
+}
+
+static pid_t pid_in(const struct shm_slot *slot)
+{
+    return (pid_t)(shm_load(&slot->pid) & INT32_MAX);
+}
+
+static bool said_goodbye(const struct shm_slot *slot)
+{
+    return shm_load(&slot->pid) & SHM_SAID_GOODBYE;
+}
+
+/* False if there was no memory for a living client. */
+static bool take_over_clients(struct container *container)
+{
+    for (uint32_t slot = 1; slot < SHM_SLOTS; slot++) {
+        const struct shm_slot *shared = &container->space.root->slots[slot];
+        uint32_t generation = (uint32_t)(shm_load(&shared->id) & SHM_CLIENT_MASK) >> SHM_SLOT_BITS;
+        uint32_t id = generation << SHM_SLOT_BITS | slot;
+        if (!generation)
+            continue;
+        if (container->is_outdated || !is_present(container, slot)) {
+            shm_set_add(&container->taken_slots, slot);
+            departure_recover(container, id, NULL, said_goodbye(shared));
+            continue;
+        }
+        struct member *member = member_new(container, id);
+        if (!member)
+            return false;
+        member->pid = pid_in(shared);
+        memset(member->opened, 0xff, sizeof(member->opened));
+        container->inherited_members++;
+    }
+    return true;
+}
+
+static bool take_over(struct container *container)
 {
     struct shm_root *root = container->space.root;
+    shm_migrate(&container->space);
     struct shm_op op;
     container_op(container, &op);
 
@@ -204,19 +246,43 @@ static void take_over(struct restore *restore, struct container *container)
             region_free(container, region, true);
     }
     shm_fetch_add(&root->regions_added, 1);
+    return take_over_clients(container);
+}
 
-    for (uint32_t slot = 1; slot < SHM_SLOTS; slot++) {
-        uint32_t generation =
-            (uint32_t)(shm_load(&root->slots[slot].id) & SHM_CLIENT_MASK) >> SHM_SLOT_BITS;
-        struct member *member =
-            generation ? member_new(container, generation << SHM_SLOT_BITS | slot) : NULL;
-        if (generation && !member)
-            restore->shortage = ENOMEM;
-        if (member) {
-            member->pid = (pid_t)(shm_load(&root->slots[slot].pid) & INT32_MAX);
-            container->inherited_members++;
-        }
+int restore_upgrade(struct container *container, struct answer *answer)
+{
+    if (!container->is_outdated)
+        return TSTAGE_OK;
+    const struct shm_root *root = container->space.root;
+    struct shm_text pids = {""};
+    for (uint32_t slot = 1; slot < SHM_SLOTS; slot++)
+        if (shm_load(&root->slots[slot].id) && is_present(container, slot))
+            shm_text_add(&pids, "%s%d", pids.text[0] ? ", " : "", pid_in(&root->slots[slot]));
+    if (pids.text[0])
+        return refuse(answer, TSTAGE_UNAVAILABLE,
+                      "container '%s' still has clients of an older release (pid %s), which this "
+                      "broker cannot serve. "
+                      "Its files are untouched, and are upgraded once those clients have left; "
+                      "until then that release's broker can serve it",
+                      container->entry.terms.name, pids.text);
+    container->refusal = NULL;
+    take_over(container);
+    container->is_outdated = false;
+    return TSTAGE_OK;
+}
+
+static void adopt(struct restore *restore, struct container *container)
+{
+    struct answer answer;
+    answer_init(&answer);
+    container->is_outdated = shm_format_is_outdated(container->space.root);
+    if (!container->is_outdated) {
+        note_shortage(restore, take_over(container) ? 0 : ENOMEM);
+        return;
     }
+    container->refusal = "its files have an older format";
+    if (restore_upgrade(container, &answer) != TSTAGE_OK)
+        note("%s", answer.reply.error);
 }
 
 static void file_closed(struct watch *watch)
@@ -250,7 +316,7 @@ bool restore_containers(struct restore *restore, struct broker *broker)
         } else if (container->refusal) {
             refuse_container(container);
         } else {
-            take_over(restore, container);
+            adopt(restore, container);
         }
     }
     if (restore->shortage)
@@ -261,9 +327,6 @@ bool restore_containers(struct restore *restore, struct broker *broker)
     watch_start(&broker->loop, &restore->closes, store_watch_for_closes(&broker->store),
                 file_closed);
     restore->poll_at = 0;
-    restore_poll_members(restore, shm_now());
-    /* Burying the last broker's clients does not make this one idle. */
-    broker->loop.stopping = false;
     return true;
 }
 
@@ -272,9 +335,8 @@ bool restore_containers(struct restore *restore, struct broker *broker)
 static void poll_member(struct member *member)
 {
     uint32_t slot = shm_client_slot(member->id);
-    const shm_word *pid = &member->container->space.root->slots[slot].pid;
-    if (!store_is_present(region_find(member->container, SHM_ROOT_REGION)->fd, slot))
-        member_depart(member, shm_load(pid) & SHM_SAID_GOODBYE);
+    if (!is_present(member->container, slot))
+        member_depart(member, said_goodbye(&member->container->space.root->slots[slot]));
 }
 
 int64_t restore_poll_members(struct restore *restore, int64_t now)
@@ -287,7 +349,9 @@ int64_t restore_poll_members(struct restore *restore, int64_t now)
         EACH_SAFELY (struct member, member, &container->members)
             if (!member->connection)
                 poll_member(member);
-        any_left |= container->inherited_members > 0;
+        if (container->is_outdated)
+            restore_upgrade(container, &(struct answer){0});
+        any_left |= container->inherited_members > 0 || container->is_outdated;
     }
     restore->poll_at =
         !any_left ? SHM_NEVER

@@ -2,7 +2,7 @@
  * is examined before anything in it is written, so one that is refused stays as it was found. */
 #pragma once
 
-#include "broker.h"
+#include "container.h"
 
 struct restore {
     struct broker *broker;
@@ -15,3 +15,7 @@ struct restore {
 bool restore_containers(struct restore *restore, struct broker *broker);
 /* Reaps the last broker's clients that have gone, and returns when to look again. */
 int64_t restore_poll_members(struct restore *restore, int64_t now);
+
+/* Migrates and adopts an outdated container, unless clients of the older release are still
+ * attached. They know nothing of this format, so it then refuses, and changes nothing. */
+int restore_upgrade(struct container *container, struct answer *answer);

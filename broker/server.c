@@ -1,11 +1,15 @@
 #include "server.h"
 #include "departure.h"
-#include "growth.h"
+#include "region.h"
+#include "removal.h"
 #include "requests.h"
-#include "upkeep.h"
+#include "survey.h"
+#include "trim.h"
 
 #include <errno.h>
 #include <unistd.h>
+
+#define WAITING_TASK_POLL SHM_MS
 
 static void reject(struct connection *connection, const struct shm_request *request,
                    const char *problem)
@@ -54,7 +58,7 @@ static void connection_serve(struct connection *connection)
             continue;
         if (length < 0)
             return;
-        const char *problem = connection_request_problem(&request, (size_t)length);
+        const char *problem = shm_request_problem(&request, (size_t)length);
         bool goodbye = !problem && request.type == SHM_TELL_GOODBYE;
         if ((problem || goodbye) && fd >= 0)
             close(fd);
@@ -66,6 +70,8 @@ static void connection_serve(struct connection *connection)
             reject(connection, &request, problem ? problem : "it is out of turn");
             return;
         }
+        if (loop_slice_is_over(&connection->broker->loop))
+            return;
     }
 }
 
@@ -79,18 +85,88 @@ void server_accept(struct broker *broker, int fd)
     connection_accept(broker, fd, socket_ready);
 }
 
+/* Each of the next two gives its work one slice in all, and returns when there will be more to do.
+ * Whoever has used the slice up is not the first to get the next. */
+
+static int64_t run_upkeep(struct broker *broker)
+{
+    int64_t next = SHM_NEVER, now = shm_now();
+    loop_begin_slice(&broker->loop);
+    /* Containers keep their order for the status, so turns go by position. */
+    size_t position = 0, first = broker->next_for_upkeep;
+    broker->next_for_upkeep = 0;
+    EACH_SAFELY (struct container, container, &broker->containers) {
+        if (position++ < first || container->refusal)
+            continue;
+        if (container->entry.removed ? TAILQ_EMPTY(&container->members)
+                                     : trim_finds_lapsed(container)) {
+            container_free(container, true);
+            position--;
+        } else {
+            int64_t due = shm_earlier(survey_due(container), trim_due(container));
+            if (now < due) {
+                next = shm_earlier(next, due);
+                continue;
+            }
+            survey_run(container);
+            trim_run(container);
+            next = shm_earlier(next, shm_earlier(survey_due(container), trim_due(container)));
+        }
+        if (loop_slice_is_over(&broker->loop)) {
+            broker->next_for_upkeep = position;
+            return 0;
+        }
+    }
+    return first > 0 ? 0 : next;
+}
+
+static int64_t run_tasks(struct broker *broker)
+{
+    int64_t next = SHM_NEVER;
+    size_t count = 0;
+    struct task *task;
+    TAILQ_FOREACH (task, &broker->tasks, link)
+        count++;
+    loop_begin_slice(&broker->loop);
+    for (; count > 0 && (task = TAILQ_FIRST(&broker->tasks)); count--) {
+        TAILQ_REMOVE(&broker->tasks, task, link);
+        TAILQ_INSERT_TAIL(&broker->tasks, task, link);
+        /* Clients wait for as long as this moves. */
+        if (task->connection->member)
+            shm_fetch_add(&task->connection->member->container->space.root->task_progress, 1);
+        struct answer answer;
+        answer_init(&answer);
+        enum task_progress progress = task->step(task, &answer);
+        if (progress == TASK_DONE) {
+            connection_reply(task->connection, task->serial, &answer);
+            task_end(task);
+        }
+        /* A task may have made work for upkeep, too. */
+        next = shm_earlier(next, progress == TASK_WAITING ? shm_now() + WAITING_TASK_POLL : 0);
+        if (loop_slice_is_over(&broker->loop))
+            return 0;
+    }
+    return next;
+}
+
 void server_run(struct broker *broker, struct restore *restore)
 {
     while (!broker->loop.stopping) {
-        bool growing = growth_step(broker);
         int64_t next = restore_poll_members(restore, shm_now());
-        next = shm_earlier(next, upkeep_run(broker));
-        loop_serve(&broker->loop, growing ? 0 : next);
+        next = shm_earlier(next, run_upkeep(broker));
+        loop_begin_slice(&broker->loop);
+        next = regions_discard_some(broker) ? 0 : next;
+        loop_serve(&broker->loop, shm_earlier(next, run_tasks(broker)));
     }
 }
 
-void server_close(struct broker *broker)
+void server_close(struct broker *broker, bool erase_disposable)
 {
     EACH_SAFELY (struct connection, connection, &broker->unattached)
         connection_close(connection);
+    EACH_SAFELY (struct container, container, &broker->containers)
+        container_free(container, erase_disposable && container_is_disposable(container));
+    do
+        loop_begin_slice(&broker->loop);
+    while (regions_discard_some(broker));
 }

@@ -1,31 +1,65 @@
 #include "status.h"
-#include "gpu.h"
-#include "host.h"
+#include "describe.h"
 #include "loaders.h"
-#include "member.h"
-#include "usage.h"
-
-#include <shm/waits.h>
+#include "survey.h"
 
 #include <errno.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-struct report {
-    int64_t now;
-    uint64_t bytes_in_use;
-    uint64_t bytes_mapped;
-    json_t *containers, *regions, *objects, *clients, *loaders;
+#define DUMP_FLAGS (JSON_COMPACT | JSON_REAL_PRECISION(12))
+#define ITEMS_AT_ONCE 64
+#define WRITE_STEP MIB
 
-    /* Of the container being described. */
-    struct container *container;
-    const struct usage *usage;
-    uint32_t client_in_slot[SHM_SLOTS];
-    struct shm_slot_set short_of_memory;
-    json_t *waiters_of[SHM_OBJECTS];
+/* The document's text is made in parts, which grow side by side. All but the first are its lists.
+ */
+enum part {
+    HEAD,
+    CONTAINERS,
+    REGIONS,
+    OBJECTS,
+    CLIENTS,
+    LOADERS,
+    PARTS
+};
+static const char *const openings[PARTS] = {"{",
+                                            ",\"containers\":[",
+                                            "],\"regions\":[",
+                                            "],\"objects\":[",
+                                            "],\"clients\":[",
+                                            "],\"loaders\":["};
+
+struct text {
+    char *bytes;
+    size_t length, room;
+    size_t entries;
+};
+
+/* A region, client or object that the container had when its survey ended. */
+struct item {
+    enum part part;
+    uint64_t id;
+};
+
+struct report {
+    struct task task;
+    uint64_t ticket;
+    uint64_t bytes_in_use, bytes_mapped;
+    struct text parts[PARTS];
+
+    /* Of the container that is being described; `items` is NULL until it has been surveyed. */
+    struct item *items;
+    size_t item_count, next_item;
+    struct sleepers *sleepers;
+
+    int fd; /* -1 until the text is whole */
+    enum part writing;
+    size_t written_of_part, written;
+
+    size_t instance_count, next_instance;
+    uint64_t instances[];
 };
 
 /* Jansson leaves out what it has no memory for, and a report must be whole or fail. */
@@ -38,264 +72,198 @@ static void *allocate_or_note(size_t bytes)
     return memory;
 }
 
-static json_t *count(uint64_t value)
+static int append(const char *bytes, size_t length, void *context)
 {
-    return json_integer(shm_report_count(value));
-}
-
-static json_t *seconds(int64_t nanoseconds)
-{
-    return json_real(nanoseconds > 0 ? (double)nanoseconds / (double)SHM_SECOND : 0);
-}
-
-static json_t *id_or_null(uint64_t id, uint64_t none)
-{
-    return id == none ? json_null() : count(id);
-}
-
-static json_t *clients_in(const struct report *report, const struct shm_slot_set *set)
-{
-    json_t *clients = json_array();
-    for (uint32_t word = 0; word < SHM_SLOTS / 64; word++) {
-        SHM_EACH_COMPONENT (bit, shm_load(&set->words[word])) {
-            uint32_t client = report->client_in_slot[word * UINT64_C(64) + bit];
-            if (client)
-                json_array_append_new(clients, count(client));
-        }
+    struct text *text = context;
+    if (text->length + length > text->room) {
+        size_t room = 2 * (text->length + length) + 1024;
+        char *larger = realloc(text->bytes, room);
+        lacked_memory |= !larger;
+        if (!larger)
+            return -1;
+        text->bytes = larger;
+        text->room = room;
     }
-    return clients;
+    memcpy(text->bytes + text->length, bytes, length);
+    text->length += length;
+    return 0;
 }
 
-static void gather_waiters(struct report *report)
+/* Takes the entry. */
+static void add_entry(struct report *report, enum part part, json_t *entry)
 {
-    static const char *const reasons[SHM_WAIT_REASONS] = {
-        NULL, "room", "tuple", "key", "readers", "mutex", "lock", "memory", "producer"};
-    struct shm_waiter waiter;
-    for (uint32_t cursor = 0; shm_waits_next(report->container->space.root, &cursor, &waiter);) {
-        if (waiter.reason == SHM_WAIT_MEMORY) {
-            shm_set_add(&report->short_of_memory, shm_client_slot(waiter.client));
-            continue;
-        }
-        const struct object *object = catalog_by_id(&report->container->catalog, waiter.object);
-        if (!object || object->state != OBJECT_NAMED)
-            continue;
-        json_t **list = &report->waiters_of[waiter.object % SHM_OBJECTS];
-        *list = *list ? *list : json_array();
-        json_array_append_new(
-            *list,
-            json_pack("{so ss so so*}", "client", count(waiter.client), "for",
-                      reasons[waiter.reason], "seconds", seconds(report->now - waiter.since), "key",
-                      waiter.reason == SHM_WAIT_KEY ? json_integer((json_int_t)waiter.key) : NULL));
-    }
+    struct text *text = &report->parts[part];
+    if (text->entries++ > 0)
+        append(",", 1, text);
+    lacked_memory |=
+        json_dump_callback(entry, append, text, DUMP_FLAGS | (part == HEAD ? JSON_EMBED : 0)) < 0;
+    json_decref(entry);
 }
 
-static json_t *describe_components(const struct report *report, const struct shm_handle *object)
+static void begin_container(struct report *report, struct container *container)
 {
-    json_t *dtypes = json_array();
-    json_t *shapes = json_array();
-    for (uint32_t i = 0; i < object->definition.component_count; i++) {
-        const struct tstage_spec *spec = &object->definition.components[i];
-        json_t *shape = spec->rank < 0 ? json_null() : json_array();
-        for (int32_t axis = 0; axis < spec->rank; axis++)
-            json_array_append_new(shape, json_integer(spec->shape[axis]));
-        json_array_append_new(dtypes, json_string(shm_dtype_name(spec->dtype)));
-        json_array_append_new(shapes, shape);
-    }
-    return json_pack("{so so so}", "dtypes", dtypes, "shapes", shapes, "bytes",
-                     count(report->usage->by_object[object->id % SHM_OBJECTS]));
-}
-
-static json_t *describe_flow(const struct shm_handle *object)
-{
-    const struct shm_object *shared = object->shared;
-    json_t *locked_by = json_array();
-    const uint32_t holders[] = {shm_lock_holder(&shared->in.lock),
-                                shm_lock_holder(&shared->out.lock)};
-    for (int i = 0; i < 2; i++)
-        if (holders[i])
-            json_array_append_new(locked_by, count(holders[i]));
-    return json_pack(
-        "{so so so sb so so so so so}", "size", count(shm_tuples_held(shared)), "capacity",
-        count(object->definition.capacity), "memory_limit", count(object->definition.memory_limit),
-        "finished", shm_load(&shared->finished) != 0, "puts", count(shm_load(&shared->in.tuples)),
-        "gets", count(shm_load(&shared->out.tuples)), "producer_wait_s",
-        seconds((int64_t)shm_load(&shared->writable.slept_ns)), "consumer_wait_s",
-        seconds((int64_t)shm_load(&shared->readable.slept_ns)), "locked_by", locked_by);
-}
-
-struct kind_report {
-    struct shm_report operations;
-    const struct report *report;
-    json_t *entry;
-};
-
-static void add_keys(struct shm_report *to, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    json_object_update_new(((struct kind_report *)to)->entry,
-                           json_vpack_ex(NULL, 0, format, arguments));
-    va_end(arguments);
-}
-
-static void append_item(struct shm_report *to, const char *list, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    json_array_append_new(json_object_get(((struct kind_report *)to)->entry, list),
-                          json_vpack_ex(NULL, 0, format, arguments));
-    va_end(arguments);
-}
-
-static void add_clients(struct shm_report *to, const char *key, const struct shm_slot_set *set)
-{
-    const struct kind_report *kind = (struct kind_report *)to;
-    json_object_set_new(kind->entry, key, clients_in(kind->report, set));
-}
-
-static json_t *describe_object(struct report *report, const struct shm_handle *object)
-{
-    const struct shm_definition *definition = &object->definition;
-    json_t *waiters = report->waiters_of[object->id % SHM_OBJECTS];
-    report->waiters_of[object->id % SHM_OBJECTS] = NULL;
-    json_t *entry = json_pack(
-        "{ss ss ss so ss sb so so}", "container", report->container->entry.terms.name, "name",
-        definition->name, "kind", object->kind->name, "id", count(object->id), "device",
-        definition->device, "ephemeral", (definition->flags & TSTAGE_EPHEMERAL) != 0, "open_by",
-        clients_in(report, &object->shared->open_by), "waiters", waiters ? waiters : json_array());
-    if (strcmp(definition->device, "host") != 0)
-        json_object_update_new(
-            entry,
-            json_pack("{ss so}", "colocation",
-                      definition->flags & TSTAGE_COLOCATION_WARN ? "warn" : "strict",
-                      "colocation_violations", count(shm_load(&object->shared->foreign_uses))));
-    if (object->kind->has_components)
-        json_object_update_new(entry, describe_components(report, object));
-    if (object->kind->holds_tuples)
-        json_object_update_new(entry, describe_flow(object));
-    struct shm_op op;
-    container_op(report->container, &op);
-    struct kind_report kind = {{add_keys, append_item, add_clients}, report, entry};
-    if (object->kind->report)
-        object->kind->report(&op, object, &kind.operations);
-    return entry;
-}
-
-static json_t *describe_region(const struct container *container, const struct region *region)
-{
-    static const char *const kinds[] = {"hugetlb", "transparent", "normal"};
-    return json_pack("{ss so so ss so si ss so*}", "container", container->entry.terms.name,
-                     "number", count(region->number), "bytes", count(region->bytes), "pages",
-                     kinds[region->kind], "page_size", count(region->page_size), "node",
-                     region->node, "device", gpu_place_name(container, region->place), "gpu_bytes",
-                     region->on_gpu ? count(region->bytes * SHM_GPU_SCALE) : NULL);
-}
-
-static json_t *describe_member(const struct report *report, const struct member *member)
-{
-    uint32_t slot = shm_client_slot(member->id);
-    const char *device = member->gpu_device[0]
-                             ? member->gpu_device
-                             : device_name(device_of_node(shm_place_node(member->place)));
-    return json_pack("{ss so si so ss ss ss so so sb sb so}", "container",
-                     report->container->entry.terms.name, "id", count(member->id), "pid",
-                     member->pid, "uid", count(member->uid), "command", member->command, "device",
-                     device, "cpus", host_cpus_of(member->pid).text, "connected_s",
-                     seconds(report->now - member->attached_at), "bytes_held",
-                     count(report->usage->by_slot[slot]), "waiting_for_memory",
-                     shm_set_has(&report->short_of_memory, slot), "uses_gpu", member->uses_gpu,
-                     "pin_failures", count(member->pin_failures));
-}
-
-static void describe_container(struct report *report, struct container *container)
-{
-    report->container = container;
-    report->usage = usage_measure(container);
-    report->bytes_in_use += report->usage->total;
+    report->bytes_in_use += describe_bytes_in_use(container);
     report->bytes_mapped += container->bytes_mapped;
-    bool damaged = container_is_damaged(container);
-    const struct container_terms *terms = &container->entry.terms;
-    const struct shm_root *root = container->space.root;
-    json_array_append_new(
-        report->containers,
-        json_pack("{ss so so so ss so so so so sb}", "name", terms->name, "owner",
-                  count(terms->owner), "group", id_or_null(terms->group, SHM_NO_ID), "quota",
-                  id_or_null(terms->quota, 0), "device",
-                  device_name(device_of_node(shm_place_node(terms->place))), "bytes_in_use",
-                  count(report->usage->total), "bytes_mapped", count(container->bytes_mapped),
-                  "clients_died", count(damaged ? 0 : shm_load(&root->clients_died)), "tuples_lost",
-                  count(damaged ? 0 : shm_load(&root->tuples_lost)), "damaged", damaged));
+    add_entry(report, CONTAINERS, describe_container(container));
+    sleepers_gather(report->sleepers, container);
 
+    report->item_count = report->next_item = 0;
+    report->items = allocate_or_note((SHM_SLOTS + SHM_REGIONS + container->catalog.count) *
+                                     sizeof(struct item));
+    if (!report->items)
+        return;
     const struct member *member;
     const struct region *region;
     const struct object *object;
-    memset(report->client_in_slot, 0, sizeof(report->client_in_slot));
-    memset(&report->short_of_memory, 0, sizeof(report->short_of_memory));
-    if (!damaged)
-        gather_waiters(report);
-    TAILQ_FOREACH (member, &container->members, link) {
-        report->client_in_slot[shm_client_slot(member->id)] = member->id;
-        json_array_append_new(report->clients, describe_member(report, member));
-    }
+    TAILQ_FOREACH (member, &container->members, link)
+        report->items[report->item_count++] = (struct item){CLIENTS, member->id};
     TAILQ_FOREACH (region, &container->regions, link)
-        json_array_append_new(report->regions, describe_region(container, region));
-    TAILQ_FOREACH (object, &container->catalog.objects, link) {
-        if (object->state != OBJECT_NAMED || damaged)
-            continue;
-        json_array_append_new(report->objects, describe_object(report, &object->handle));
-        json_t *loader = loader_describe(container, &object->handle, report->now);
+        report->items[report->item_count++] = (struct item){REGIONS, region->number};
+    TAILQ_FOREACH (object, &container->catalog.objects, link)
+        report->items[report->item_count++] = (struct item){OBJECTS, object->handle.id};
+}
+
+static void add_item(struct report *report, struct container *container, struct item item)
+{
+    if (item.part == CLIENTS) {
+        const struct member *member = container->member_at[shm_client_slot(item.id)];
+        if (member && member->id == item.id)
+            add_entry(report, CLIENTS, describe_member(member, report->sleepers));
+    } else if (item.part == REGIONS) {
+        const struct region *region = region_find(container, (uint32_t)item.id);
+        if (region)
+            add_entry(report, REGIONS, describe_region(container, region));
+    } else {
+        const struct object *object = catalog_by_id(&container->catalog, item.id);
+        if (!object || object->state != OBJECT_NAMED || container_is_damaged(container))
+            return;
+        add_entry(report, OBJECTS, describe_object(container, object, report->sleepers));
+        json_t *loader = loader_describe(container, &object->handle, shm_now());
         if (loader)
-            json_array_append_new(report->loaders, loader);
+            add_entry(report, LOADERS, loader);
     }
 }
 
-static json_t *describe_broker(const struct broker *broker, int64_t now)
+static enum task_progress add_container(struct report *report, struct container *container)
 {
-    static const char *const policies[] = {"auto", "huge", "normal"};
-    const struct options *options = &broker->options;
-    /* A path need not be UTF-8, as JSON must. */
-    json_t *socket = json_string(options->socket);
-    return json_pack("{ss si so so so ss so}", "version", TSTAGE_VERSION, "pid", getpid(), "socket",
-                     socket ? socket : json_string(shm_quote(options->socket).text), "uptime_s",
-                     seconds(now - broker->started_at), "max_memory", count(options->max_memory),
-                     "pages", policies[options->pages], "bytes_mapped",
-                     count(broker->bytes_mapped));
+    if (!report->items) {
+        /* A region that the status no longer lists has given its pages back. */
+        if (!survey_reach(container, report->ticket) || regions_are_being_discarded(container))
+            return TASK_WAITING;
+        begin_container(report, container);
+    }
+    /* A small container is described in one go, so that its entries agree with each other. */
+    for (size_t added = 1; report->next_item < report->item_count; added++) {
+        add_item(report, container, report->items[report->next_item++]);
+        if (added % ITEMS_AT_ONCE == 0 && loop_slice_is_over(&container->broker->loop))
+            return TASK_BUSY;
+    }
+    return TASK_DONE;
 }
 
-int status_report(struct broker *broker, const struct peer *peer, struct container *only,
-                  struct answer *answer)
+static enum task_progress add_containers(struct report *report, struct broker *broker)
 {
-    static struct report report;
-    lacked_memory = false;
+    while (report->next_instance < report->instance_count && !lacked_memory) {
+        struct container *container =
+            container_by_instance(broker, report->instances[report->next_instance]);
+        enum task_progress progress = container ? add_container(report, container) : TASK_DONE;
+        if (progress != TASK_DONE)
+            return progress;
+        free(report->items);
+        report->items = NULL;
+        report->next_instance++;
+        if (loop_slice_is_over(&broker->loop))
+            return TASK_BUSY;
+    }
+    add_entry(report, HEAD,
+              json_pack("{so sI sI}", "broker", describe_broker(broker), "bytes_in_use",
+                        shm_report_count(report->bytes_in_use), "bytes_mapped",
+                        shm_report_count(report->bytes_mapped)));
+    append("]}", 2, &report->parts[PARTS - 1]);
+    return TASK_DONE;
+}
+
+static enum task_progress give_up_report(struct answer *answer, int cause)
+{
+    refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot write its status: %s%s",
+           strerror(cause), cause == EFBIG ? "; raise its ulimit -f" : "");
+    return TASK_DONE;
+}
+
+/* Into a file, because the text has no bound and a packet has. */
+static enum task_progress write_parts(struct report *report, struct answer *answer)
+{
+    while (report->writing < PARTS) {
+        const struct text *text = &report->parts[report->writing];
+        ssize_t length = write(report->fd, text->bytes + report->written_of_part,
+                               shm_min(text->length - report->written_of_part, WRITE_STEP));
+        if (length < 0)
+            return give_up_report(answer, errno);
+        report->written += (size_t)length;
+        report->written_of_part += (size_t)length;
+        if (report->written_of_part == text->length) {
+            report->writing++;
+            report->written_of_part = 0;
+        } else if (loop_slice_is_over(&report->task.connection->broker->loop)) {
+            return TASK_BUSY;
+        }
+    }
+    answer->reply.bytes = report->written;
+    answer->fds[0] = report->fd;
+    report->fd = -1;
+    return TASK_DONE;
+}
+
+static enum task_progress step(struct task *task, struct answer *answer)
+{
+    struct report *report = (struct report *)task;
+    if (report->fd < 0) {
+        lacked_memory = false;
+        for (enum part part = HEAD; part < PARTS; part++)
+            if (!report->parts[part].length)
+                append(openings[part], strlen(openings[part]), &report->parts[part]);
+        enum task_progress progress = add_containers(report, task->connection->broker);
+        if (lacked_memory)
+            return give_up_report(answer, ENOMEM);
+        if (progress != TASK_DONE)
+            return progress;
+        report->fd = memfd_create("tstage-status", MFD_CLOEXEC);
+    }
+    return report->fd < 0 ? give_up_report(answer, errno) : write_parts(report, answer);
+}
+
+static void free_report(struct task *task)
+{
+    struct report *report = (struct report *)task;
+    for (enum part part = HEAD; part < PARTS; part++)
+        free(report->parts[part].bytes);
+    if (report->fd >= 0)
+        close(report->fd);
+    free(report->items);
+    free(report->sleepers);
+    free(report);
+}
+
+int status_request(struct connection *connection, uint32_t serial, const struct container *only,
+                   struct answer *answer)
+{
+    struct broker *broker = connection->broker;
     json_set_alloc_funcs(allocate_or_note, free);
-    report.now = shm_now();
-    report.bytes_in_use = report.bytes_mapped = 0;
-    report.containers = json_array();
-    report.regions = json_array();
-    report.objects = json_array();
-    report.clients = json_array();
-    report.loaders = json_array();
-    struct container *container;
+    struct report *report = calloc(1, sizeof(*report) + broker->container_count * sizeof(uint64_t));
+    if (!report || !(report->sleepers = malloc(sizeof(*report->sleepers)))) {
+        free(report);
+        give_up_report(answer, ENOMEM);
+        return answer->reply.status;
+    }
+    report->task = (struct task){
+        .connection = connection, .serial = serial, .step = step, .free = free_report};
+    report->ticket = broker_ticket(broker);
+    report->fd = -1;
+    const struct container *container;
     EACH_CONTAINER (container, broker)
         if (only ? container == only
-                 : !container->entry.removed && container_admits(container, peer))
-            describe_container(&report, container);
-
-    json_t *document = json_pack(
-        "{so so so so so so so so}", "broker", describe_broker(broker, report.now), "bytes_in_use",
-        count(report.bytes_in_use), "bytes_mapped", count(report.bytes_mapped), "containers",
-        report.containers, "regions", report.regions, "objects", report.objects, "clients",
-        report.clients, "loaders", report.loaders);
-    char *text = json_dumps(document, JSON_COMPACT | JSON_REAL_PRECISION(12));
-    json_decref(document);
-
-    /* A file, because the text has no bound and a packet has. */
-    size_t length = text ? strlen(text) : 0;
-    answer->fds[0] = text && !lacked_memory ? memfd_create("tstage-status", MFD_CLOEXEC) : -1;
-    if (answer->fds[0] < 0 || write(answer->fds[0], text, length) != (ssize_t)length)
-        refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot write its status: %s",
-               strerror(lacked_memory ? ENOMEM : errno));
-    answer->reply.bytes = length;
-    free(text);
-    return answer->reply.status;
+                 : !container->entry.removed && container_admits(container, &connection->peer))
+            report->instances[report->instance_count++] = container->entry.instance;
+    task_begin(&report->task, &broker->tasks, &connection->request, answer);
+    return TSTAGE_OK;
 }

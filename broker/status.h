@@ -1,7 +1,10 @@
-/* The document that docs/status.md describes. */
+/* Answers a request for the status. It is a task, which surveys one container after another and
+ * writes their entries a slice at a time. What comes or goes meanwhile may or may not be listed. */
 #pragma once
 
+#include "connection.h"
 #include "container.h"
 
-int status_report(struct broker *broker, const struct peer *peer, struct container *only,
-                  struct answer *answer);
+/* With no `only`, of every container that the peer may open. */
+int status_request(struct connection *connection, uint32_t serial, const struct container *only,
+                   struct answer *answer);

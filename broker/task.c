@@ -1,14 +1,20 @@
 #include "task.h"
 
-void task_end(struct tasks *tasks, struct task *task)
+void task_begin(struct task *task, struct tasks *queue, struct task **holder, struct answer *answer)
 {
-    TAILQ_REMOVE(tasks, task, link);
-    task->end(task);
+    task_end(*holder);
+    *holder = task;
+    task->queue = queue;
+    task->holder = holder;
+    TAILQ_INSERT_TAIL(queue, task, link);
+    answer->postponed = true;
 }
 
-void tasks_cancel(struct tasks *tasks, const struct connection *connection)
+void task_end(struct task *task)
 {
-    EACH_SAFELY (struct task, task, tasks)
-        if (task->connection == connection)
-            task_end(tasks, task);
+    if (!task)
+        return;
+    TAILQ_REMOVE(task->queue, task, link);
+    *task->holder = NULL;
+    task->free(task);
 }

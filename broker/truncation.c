@@ -21,7 +21,7 @@ void container_inspect_files(struct container *container)
 {
     const struct region *region;
     TAILQ_FOREACH (region, &container->regions, link)
-        if (container->broker->options.store && regrow_if_cut_short(region))
+        if (container->broker->options.store && !container->refusal && regrow_if_cut_short(region))
             shm_store(&container->space.root->damaged, 1);
 }
 

@@ -132,40 +132,23 @@ int tstage_container_remove(const struct tstage_connect_opts *opts, const char *
     return status == TSTAGE_OK ? ask_once(opts, &exchange) : status;
 }
 
-/* Thaws before it returns, so that nobody waits for us while we wait for a lock or the broker. */
-static enum shm_status attempt_check(struct shm_op *op, struct shm_text *finding)
-{
-    uint32_t held = 0;
-    enum shm_status outcome = shm_freeze(op, &held);
-    /* Under load some lane is nearly always in use, but briefly, and no holder waits for us. */
-    for (int64_t until = shm_now() + 20 * SHM_MS; outcome == SHM_BUSY && shm_now() < until;) {
-        shm_lock_sleep(op->busy, until);
-        outcome = shm_freeze(op, &held);
-    }
-    if (outcome == SHM_OK)
-        outcome = shm_check(op, finding);
-    shm_thaw(op, held);
-    return outcome;
-}
-
 int tstage_check(tstage_client *client, int64_t timeout_ns)
 {
     int status = client_enter(client);
     if (status != TSTAGE_OK)
         return status;
     link_will_block(&client->link);
+    struct shm_check *check = shm_check_new();
     struct shm_text finding = {""};
     struct call call;
     call_init(&call, client, NULL, timeout_ns);
-    enum shm_status outcome;
-    do {
-        outcome = attempt_check(&call.op, &finding);
-    } while (call_again(&call, outcome == SHM_NO_MEMORY ? SHM_OK : outcome));
-
-    status = call.status;
-    if (outcome == SHM_NO_MEMORY)
+    if (check) {
+        status = CALL_RUN(&call, shm_check_some(&call.op, check, &finding));
+        shm_check_free(&call.op, check);
+    } else {
         status = fail(TSTAGE_RESOURCE_EXHAUSTED, "this process has no memory for the check");
-    else if (outcome == SHM_DAMAGED)
+    }
+    if (finding.text[0])
         set_error("container '%s' is damaged: %s. Remove it with `tstage rm container`",
                   client->container, finding.text);
     client_leave(client);

@@ -99,13 +99,13 @@ static int attachment_open(tstage_client *client)
     if (status == TSTAGE_OK)
         status = settle_device(client, exchange.reply.place);
     if (status == TSTAGE_OK)
-        client->link.progress = &client->space.root->growth_progress;
+        client->link.progress = &client->space.root->task_progress;
     else
         attachment_close(client);
     return status;
 }
 
-static int update_mapping(tstage_client *client, uint32_t index)
+static int update_mapping(tstage_client *client, uint32_t index, int64_t deadline)
 {
     uint32_t live = shm_live_region(client->space.root, index);
     if (index == SHM_ROOT_REGION || live == atomic_load(&client->space.mappings[index].number))
@@ -118,6 +118,7 @@ static int update_mapping(tstage_client *client, uint32_t index)
     struct exchange exchange;
     exchange_init(&exchange, SHM_ASK_REGION, NULL);
     exchange.request.id = live;
+    exchange.deadline = deadline;
     int status = client_ask(client, &exchange);
     /* It would keep a GPU's memory from being freed. gpu_import() asks again if it is needed. */
     if (status == TSTAGE_OK && exchange.fds[1] >= 0)
@@ -127,15 +128,16 @@ static int update_mapping(tstage_client *client, uint32_t index)
     return status == TSTAGE_NOT_FOUND ? TSTAGE_OK : status;
 }
 
-int client_map_regions(tstage_client *client, uint32_t needed)
+int client_map_regions(tstage_client *client, uint32_t needed, int64_t deadline)
 {
-    link_will_block(&client->link);
-    pthread_mutex_lock(&client->mapping);
-    int status = update_mapping(client, needed % SHM_REGIONS);
+    int status = link_lock(&client->link, &client->mapping, deadline);
+    if (status != TSTAGE_OK)
+        return status;
+    status = update_mapping(client, needed % SHM_REGIONS, deadline);
     /* While the broker is at hand: later calls then do not depend on it. */
     for (uint32_t index = 0; status == TSTAGE_OK && index < shm_region_limit(client->space.root);
          index++)
-        if (update_mapping(client, index) != TSTAGE_OK)
+        if (update_mapping(client, index, deadline) != TSTAGE_OK)
             break;
     pthread_mutex_unlock(&client->mapping);
     return status;

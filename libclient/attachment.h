@@ -13,4 +13,4 @@ void client_leave(tstage_client *client);
 int client_lock_attached(tstage_client *client);
 void client_leave_and_unlock(tstage_client *client);
 /* Maps this region if it is live, brings the others up to date, and unmaps retired ones. */
-int client_map_regions(tstage_client *client, uint32_t needed);
+int client_map_regions(tstage_client *client, uint32_t needed, int64_t deadline);

@@ -27,6 +27,7 @@ struct call {
     uint32_t suspect_region;
     enum memory_stage memory_stage;
     uint32_t memory_tries;
+    int64_t next_thorough_sweep;
     uint64_t regions_seen;
     int refusal;
     bool may_wait_for_memory;

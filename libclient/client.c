@@ -61,7 +61,7 @@ static void after_fork_in_child(void)
         client->attached = false;
         client->may_hold_more = false;
         client->users = 0;
-        LIST_INIT(&client->objects);
+        memset(client->objects, 0, sizeof(client->objects));
     }
     pthread_mutex_init(&all_clients_guard, NULL);
 }

@@ -13,6 +13,8 @@
 /* Differs between a process and its forked child. A handle records it, to tell whose it is. */
 extern uint32_t process_generation;
 
+#define OBJECT_BUCKETS 256
+
 /* Lock order: naming, mapping, talking, guard. */
 struct tstage_client {
     struct shm_space space;
@@ -30,7 +32,7 @@ struct tstage_client {
     uint64_t users; /* tensors, open objects, calls, and the client until it is shut down */
     _Atomic uint64_t references; /* handles that point here, and one while it is attached */
     tstage_tensor *spare_tensors;
-    LIST_HEAD(, tstage_object) objects;
+    LIST_HEAD(, tstage_object) objects[OBJECT_BUCKETS]; /* the open ones, by id */
 
     pthread_mutex_t naming;  /* attaching; opening and closing objects */
     pthread_mutex_t mapping; /* changes to the space */

@@ -40,6 +40,17 @@ int tstage_connect(const struct tstage_connect_opts *opts, tstage_client **out)
     return status;
 }
 
+/* Wakes the object's calls. True if the handle's own use is now the caller's to end. */
+static bool begin_closing(tstage_object *object)
+{
+    object_withdraw_if_closed(object);
+    if (atomic_load(&object->uses) != 1) {
+        shm_event_notify(&object->handle.shared->readable.event);
+        shm_event_notify(&object->handle.shared->writable.event);
+    }
+    return !(atomic_fetch_or(&object->uses, OBJECT_CLOSING) & OBJECT_CLOSING);
+}
+
 void tstage_shutdown(tstage_client *client)
 {
     if (!client)
@@ -52,15 +63,12 @@ void tstage_shutdown(tstage_client *client)
     shm_store_release(&client->space.root->slots[shm_client_slot(client->space.client)].shut_down,
                       client->space.client);
     tstage_object *object, *to_close = NULL;
-    LIST_FOREACH (object, &client->objects, siblings) {
-        object_withdraw_if_closed(object);
-        if (atomic_load(&object->uses) != 1) {
-            shm_event_notify(&object->handle.shared->readable.event);
-            shm_event_notify(&object->handle.shared->writable.event);
-        }
-        if (!(atomic_fetch_or(&object->uses, OBJECT_CLOSING) & OBJECT_CLOSING)) {
-            object->next_to_close = to_close;
-            to_close = object;
+    for (size_t bucket = 0; bucket < OBJECT_BUCKETS; bucket++) {
+        LIST_FOREACH (object, &client->objects[bucket], siblings) {
+            if (begin_closing(object)) {
+                object->next_to_close = to_close;
+                to_close = object;
+            }
         }
     }
     client_unlock(client);

@@ -13,6 +13,7 @@ static void begin_stalling(struct call *call, int64_t now)
     call->suspect_region = 0;
     call->memory_stage = MEMORY_SWEEP;
     call->memory_tries = 0;
+    call->next_thorough_sweep = 0;
 }
 
 static int resolve(struct call *call, int64_t now)
@@ -30,6 +31,10 @@ static int resolve(struct call *call, int64_t now)
         return await_lock(call, now);
     if (call->outcome == SHM_WAIT)
         return await_event(call, now);
+    if (call->outcome == SHM_PAUSED)
+        return await_resumption(call, now);
+    if (call->outcome == SHM_UNFINISHED)
+        return await_next_part(call, now);
     if (call->outcome == SHM_UNIMPORTED)
         return gpu_import(call->client, call->op.missing);
     return call->outcome == SHM_UNMAPPED ? map_missing(call) : find_memory(call, now);

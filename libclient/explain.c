@@ -120,6 +120,13 @@ int explain_timeout(const struct call *call)
                 OBJECT_NAMED(call->object), call->timeout_ns / SHM_MS, awaited(call).text);
 }
 
+int explain_slow_broker(const struct call *call)
+{
+    return fail(TSTAGE_TIMEOUT,
+                "%s: timed out after %" PRId64 " ms waiting for memory from the broker",
+                subject(call).text, call->timeout_ns / SHM_MS);
+}
+
 int explain_held_lock(const struct call *call, uint32_t holder)
 {
     return fail(TSTAGE_TIMEOUT,

@@ -60,10 +60,12 @@ static void free_binding(struct binding *binding)
     tstage_object *source = binding->source;
     if (binding->reader && source->handle.kind->leave(&source->handle, binding->reader,
                                                       source->client->space.client)) {
-        /* One attempt: if it fails, the next put or the broker drops what we had not taken. */
+        /* We wait for nothing. If this fails, the next put or the broker drops what we had not
+         * taken. */
         struct shm_op op;
         shm_op_init(&op, &source->client->space, SHM_PLACE_HOST);
-        source->handle.kind->tidy(&op, &source->handle);
+        while (source->handle.kind->tidy(&op, &source->handle) == SHM_UNFINISHED)
+            ;
     }
     object_leave(source);
     free(binding);

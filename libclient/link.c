@@ -165,8 +165,8 @@ int link_dial(struct link *link, int64_t deadline)
 
 void exchange_init(struct exchange *exchange, enum shm_request_type type, const char *name)
 {
-    exchange->request = (struct shm_request){
-        .protocol = SHM_PROTOCOL_VERSION, .layout = SHM_LAYOUT_VERSION, .type = type};
+    exchange->request = shm_request_new(type);
+    exchange->deadline = SHM_NEVER;
     if (name)
         snprintf(exchange->request.name, sizeof(exchange->request.name), "%s", name);
     exchange->fd_to_send = -1;
@@ -177,8 +177,8 @@ void exchange_init(struct exchange *exchange, enum shm_request_type type, const 
 
 void link_tell(const struct link *link, enum shm_request_type type, uint64_t id)
 {
-    struct shm_request notice = {
-        .protocol = SHM_PROTOCOL_VERSION, .layout = SHM_LAYOUT_VERSION, .type = type, .id = id};
+    struct shm_request notice = shm_request_new(type);
+    notice.id = id;
     send(link->fd, &notice, sizeof(notice), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
@@ -200,8 +200,10 @@ static struct patience patience_begin(const struct link *link)
                              link->progress ? shm_load(link->progress) : 0};
 }
 
-static int patience_check(const struct link *link, struct patience *patience)
+static int patience_check(const struct link *link, struct patience *patience, int64_t deadline)
 {
+    if (shm_now() >= deadline)
+        return TSTAGE_TIMEOUT;
     if (link->progress && shm_load(link->progress) != patience->progress)
         *patience = patience_begin(link);
     if (shm_now() < patience->ends)
@@ -211,6 +213,12 @@ static int patience_check(const struct link *link, struct patience *patience)
                 quoted_path(link).text, (long long)(patience->allowed / SHM_SECOND));
 }
 
+static int slice_ms(int64_t deadline)
+{
+    int64_t left = (deadline - shm_now()) / SHM_MS + 1;
+    return left < 0 ? 0 : (int)shm_earlier(left, POLL_SLICE_MS);
+}
+
 int link_reentered_error(void)
 {
     return fail(TSTAGE_FAILED_PRECONDITION,
@@ -218,14 +226,17 @@ int link_reentered_error(void)
                 "interrupted is waiting for the broker");
 }
 
-int link_lock(const struct link *link, pthread_mutex_t *mutex)
+int link_lock(const struct link *link, pthread_mutex_t *mutex, int64_t deadline)
 {
     link_will_block(link);
     struct patience patience = patience_begin(link);
     int status = TSTAGE_OK;
-    for (struct timespec until; status == TSTAGE_OK; status = patience_check(link, &patience)) {
+    for (struct timespec until; status == TSTAGE_OK;
+         status = patience_check(link, &patience, deadline)) {
         clock_gettime(CLOCK_REALTIME, &until);
-        until.tv_sec++;
+        int64_t nanoseconds = until.tv_nsec + slice_ms(deadline) * SHM_MS;
+        until =
+            (struct timespec){until.tv_sec + nanoseconds / SHM_SECOND, nanoseconds % SHM_SECOND};
         int cause = pthread_mutex_timedlock(mutex, &until);
         if (cause != ETIMEDOUT)
             return cause == 0 ? TSTAGE_OK : link_reentered_error();
@@ -292,11 +303,11 @@ int link_exchange(struct link *link, struct exchange *exchange)
                         quoted_path(link).text, strerror(errno));
 
         struct pollfd wanted = {.fd = link->fd, .events = sent ? POLLIN : POLLOUT};
-        if (poll(&wanted, 1, POLL_SLICE_MS) > 0)
+        if (poll(&wanted, 1, slice_ms(exchange->deadline)) > 0)
             continue;
         if (exchange->interruptible && link_interrupted(link))
             return fail(TSTAGE_INTERRUPTED, "interrupted while waiting for the broker");
-        int status = patience_check(link, &patience);
+        int status = patience_check(link, &patience, exchange->deadline);
         if (status != TSTAGE_OK)
             return status;
     }

@@ -21,6 +21,7 @@ struct link {
 struct exchange {
     struct shm_request request;
     int fd_to_send;     /* -1: none */
+    int64_t deadline;   /* past it, the result is TSTAGE_TIMEOUT, which the caller explains */
     bool interruptible; /* the hook may call us again, so no lock that it could need is held */
     bool hung_up;       /* it failed because the broker has gone */
     bool sent;
@@ -43,7 +44,7 @@ int64_t link_answer_time(const struct link *link);
 int link_exchange(struct link *link, struct exchange *exchange);
 void link_tell(const struct link *link, enum shm_request_type type, uint64_t id);
 int link_reentered_error(void);
-int link_lock(const struct link *link, pthread_mutex_t *mutex);
+int link_lock(const struct link *link, pthread_mutex_t *mutex, int64_t deadline);
 
 static inline void link_will_block(const struct link *link)
 {

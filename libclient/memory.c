@@ -4,21 +4,35 @@
 #include "gpu/gpu.h"
 #include "wait.h"
 
-#include <shm/alloc.h>
+#include <shm/sweep.h>
 
 #define LOCKED_MEMORY_GRACE (100 * SHM_MS)
 #define LOCKED_MEMORY_TRIES 16
 #define REFUSAL_REMEMBERED_FOR SHM_SECOND
-#define LONG_SWEEP 1024
+#define BROKER_GRACE (100 * SHM_MS) /* any timeout allows this much */
+#define THOROUGH_SWEEP_REST_FACTOR 10
 #define FREQUENT_SWEEPS (200 * SHM_US)
 #define FIRST_MEMORY_SLICE (10 * SHM_MS)
+
+/* When a call on an object stops waiting for the broker. With a timeout of 0 it does not: there
+ * could be no first put. An allocation's timeout is only for the memory that others have to
+ * release. */
+static int64_t broker_deadline(const struct call *call)
+{
+    if (!call->object || call->timeout_ns == 0)
+        return SHM_NEVER;
+    return call->deadline > call->started + BROKER_GRACE ? call->deadline
+                                                         : call->started + BROKER_GRACE;
+}
 
 /* A reference that stays bad once its region is known to be mapped, or gone, is damage. */
 int map_missing(struct call *call)
 {
     uint32_t number = call->op.missing;
     if (!shm_space_find(call->op.space, number)) {
-        int status = client_map_regions(call->client, number);
+        int status = client_map_regions(call->client, number, broker_deadline(call));
+        if (status == TSTAGE_TIMEOUT)
+            return explain_slow_broker(call);
         if (status != TSTAGE_OK || shm_space_find(call->op.space, number))
             return status;
     }
@@ -44,6 +58,24 @@ static bool wait_for_locked_memory(struct call *call)
     return moved_on;
 }
 
+static int sweep_once(struct call *call, struct shm_sweep *sweep)
+{
+    for (;;) {
+        enum shm_status outcome = shm_sweep(&call->op, sweep);
+        call->op.busy = sweep->obstacle;
+        if (outcome == SHM_OK)
+            return TSTAGE_OK;
+        int status = outcome == SHM_UNFINISHED ? await_next_part(call, shm_now())
+                     : outcome == SHM_PAUSED   ? await_resumption(call, shm_now())
+                     : outcome == SHM_UNMAPPED ? map_missing(call)
+                                               : found_damage(call);
+        if (status != TSTAGE_OK)
+            return status;
+    }
+}
+
+/* A sweep of a large container takes long, so it is thorough only once the broker has refused. A
+ * call that goes on waiting spends a small part of its time on more of those. */
 static int sweep(struct call *call, struct shm_sweep *result)
 {
     struct shm_op *op = &call->op;
@@ -54,15 +86,16 @@ static int sweep(struct call *call, struct shm_sweep *result)
     int64_t now = shm_now();
     bool hurried = now - atomic_exchange(&call->client->swept_at, now) < FREQUENT_SWEEPS;
     bool sparing = op->swept_by_other && hurried && !op->any_pool;
-    for (;;) {
-        enum shm_status outcome =
-            shm_sweep(op, sparing ? SHM_SWEEP_SPARING : SHM_SWEEP_ALL, result);
-        int status = outcome == SHM_UNMAPPED ? map_missing(call)
-                     : outcome != SHM_OK     ? found_damage(call)
-                                             : TSTAGE_OK;
-        if (status != TSTAGE_OK || (outcome == SHM_OK && !wait_for_locked_memory(call)))
-            return status;
-    }
+    bool thorough = call->memory_stage == MEMORY_REFUSED && now >= call->next_thorough_sweep;
+    int status;
+    do {
+        *result = (struct shm_sweep){.reach = sparing ? SHM_SWEEP_SPARING : SHM_SWEEP_ALL,
+                                     .thorough = thorough};
+        status = sweep_once(call, result);
+    } while (status == TSTAGE_OK && wait_for_locked_memory(call));
+    if (thorough)
+        call->next_thorough_sweep = now + (shm_now() - now) * THOROUGH_SWEEP_REST_FACTOR;
+    return status;
 }
 
 static int grow(struct call *call, struct shm_want want)
@@ -74,7 +107,10 @@ static int grow(struct call *call, struct shm_want want)
     exchange.request.place = want.place;
     exchange.request.pool = want.pool;
     exchange.request.regions_seen = call->regions_seen;
+    exchange.deadline = broker_deadline(call);
     int status = client_ask(call->client, &exchange);
+    if (status == TSTAGE_TIMEOUT)
+        return explain_slow_broker(call);
     call->memory_stage = MEMORY_SWEEP;
     call->memory_tries = 0;
     if (status != TSTAGE_RESOURCE_EXHAUSTED && status != TSTAGE_UNAVAILABLE)
@@ -126,7 +162,7 @@ int find_memory(struct call *call, int64_t now)
         struct shm_sweep result;
         int status = sweep(call, &result);
         call->memory_stage = MEMORY_GROW;
-        if (status != TSTAGE_OK || result.visited < LONG_SWEEP ||
+        if (status != TSTAGE_OK || result.visited < SHM_STRETCH ||
             result.freed >= result.visited / 8 || call->op.any_pool)
             return status;
     }

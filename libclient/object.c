@@ -30,7 +30,7 @@ SLOW_PATH void object_unopen(tstage_object *object)
     client_lock(client);
     LIST_REMOVE(object, siblings);
     const tstage_object *twin;
-    LIST_FOREACH (twin, &client->objects, siblings)
+    LIST_FOREACH (twin, &client->objects[handle->id % OBJECT_BUCKETS], siblings)
         if (twin->handle.id == handle->id)
             break;
     if (!twin) {

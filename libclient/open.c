@@ -57,7 +57,7 @@ static int open_granted(tstage_object *object, struct exchange *exchange)
     atomic_store(&object->uses, 1);
     atomic_fetch_add(&object->references, 1);
     client->users++;
-    LIST_INSERT_HEAD(&client->objects, object, siblings);
+    LIST_INSERT_HEAD(&client->objects[object->handle.id % OBJECT_BUCKETS], object, siblings);
     atomic_store(&object->generation, process_generation);
     client_unlock(client);
     return TSTAGE_OK;

@@ -84,7 +84,8 @@ static SLOW_PATH int hold_for_views(tstage_tensor *value, int64_t timeout_ns)
 /* Between two clients of one process, which die together. */
 static void change_owner(struct shm_block *block, const tstage_client *to)
 {
-    shm_store(&block->owner, (shm_load(&block->owner) & SHM_OWNER_TAKEN) | to->space.client);
+    shm_store(&block->owner,
+              (shm_load(&block->owner) & ~(uint64_t)SHM_CLIENT_MASK) | to->space.client);
 }
 
 /* Finds another client's block in our own mappings. It becomes ours before the update, so that the

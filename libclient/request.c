@@ -51,18 +51,21 @@ static int resume(tstage_client *client, int64_t deadline, bool *hung_up)
 /* A repeat does no harm, and the next broker recognises a destroy that the last carried out. */
 int client_ask(tstage_client *client, struct exchange *exchange)
 {
-    int status = link_lock(&client->link, &client->talking);
+    int status = link_lock(&client->link, &client->talking, exchange->deadline);
     if (status != TSTAGE_OK)
         return status;
     exchange->request.first_serial = 0;
     status = link_exchange(&client->link, exchange);
     exchange->request.first_serial = exchange->request.serial;
-    int64_t deadline = shm_deadline(shm_now(), link_answer_time(&client->link));
+    int64_t deadline =
+        shm_earlier(exchange->deadline, shm_deadline(shm_now(), link_answer_time(&client->link)));
     while (exchange->hung_up && client->presence_fd >= 0 && shm_now() < deadline) {
         status = resume(client, deadline, &exchange->hung_up);
         if (status == TSTAGE_OK)
             status = link_exchange(&client->link, exchange);
     }
     pthread_mutex_unlock(&client->talking);
+    if (status == TSTAGE_UNAVAILABLE && client->presence_fd >= 0 && shm_now() >= exchange->deadline)
+        return TSTAGE_TIMEOUT;
     return status;
 }

@@ -3,6 +3,8 @@
 
 #include <shm/waits.h>
 
+#include <time.h>
+
 /* Longer than the scheduler keeps a runnable holder off its CPU. Any timeout allows this much. */
 #define LOCK_GRACE (500 * SHM_MS)
 #define LOCK_SLICE (50 * SHM_MS)
@@ -117,4 +119,24 @@ int await_lock(struct call *call, int64_t now)
         return status;
     bool signalled = !shm_lock_sleep(lock, shm_earlier(deadline, now + LOCK_SLICE));
     return signalled || shm_lock_holder(lock) == holder ? check_interrupt(call) : TSTAGE_OK;
+}
+
+/* A pause is short and ends by itself, so it is ordinary contention, which any timeout sits out. */
+int await_resumption(struct call *call, int64_t now)
+{
+    link_will_block(&call->client->link);
+    return sleep_on(call, call->op.event, call->op.seen, call->op.retry_at, now);
+}
+
+int await_next_part(struct call *call, int64_t now)
+{
+    int64_t at = call->op.retry_at;
+    link_will_block(&call->client->link);
+    if (at > now)
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME,
+                        &(struct timespec){at / SHM_SECOND, at % SHM_SECOND}, NULL);
+    if (now - call->hook_ran < HOOK_SLICE)
+        return TSTAGE_OK;
+    call->hook_ran = now;
+    return check_interrupt(call);
 }

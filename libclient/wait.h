@@ -6,9 +6,11 @@
 
 #define HOOK_SLICE (500 * SHM_MS)
 
-/* After SHM_WAIT, and after SHM_BUSY. */
+/* After SHM_WAIT, SHM_BUSY, SHM_PAUSED and SHM_UNFINISHED. */
 int await_event(struct call *call, int64_t now);
 int await_lock(struct call *call, int64_t now);
+int await_resumption(struct call *call, int64_t now);
+int await_next_part(struct call *call, int64_t now);
 
 /* Lists the call among the container's waits (shm/waits.h), until end_wait(). */
 int announce_wait(struct call *call, enum shm_wait_reason reason, int64_t now);

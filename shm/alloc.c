@@ -13,11 +13,7 @@
 /* Each allocation earns the right to visit this many blocks, and more for a large one. The cost of
  * an allocation is thus flat, and a list stops growing once an eighth of it is idle. */
 #define VISITS_PER_ALLOCATION 8
-#define WARM_LIST_LENGTH 256
 #define STREAMING_LIST_LENGTH 8
-
-/* Freeing a block changes 3 words of its list, 2 of each extension, and at most 20 of the heap. */
-SHM_TXN_FITS(3 + 2 * SHM_MAX_EXTENSIONS + 1 + 20, SHM_MAX_EXTENSIONS);
 
 static uint64_t units_for(uint64_t payload)
 {
@@ -137,10 +133,8 @@ static SLOW_PATH enum shm_status cut(struct shm_op *op, struct shm_class *list,
             lack = SHM_UNMAPPED;
             continue;
         }
-        if (!shm_lock_try(&entry->lock, op->space->client)) {
-            op->busy = &entry->lock;
+        if (!shm_heap_lock(op, entry))
             continue;
-        }
         enum shm_status status = SHM_OK;
         if (shm_live_region(root, index) == number)
             status = shm_heap_cut(op, number, want.units, out);
@@ -196,111 +190,5 @@ enum shm_status shm_block_alloc(struct shm_op *op, struct shm_want want, struct 
         return status;
     status = obtain(op, want, out);
     shm_lane_leave(op);
-    return status;
-}
-
-/* Returns an idle block, which follows `previous` in the list, to its heap. */
-static enum shm_status unlist(struct shm_op *op, struct shm_class *list, struct shm_block *previous,
-                              struct shm_block *block)
-{
-    const shm_word *root = &op->space->root->region.self;
-    shm_txn_set(op, &previous->self, &previous->next, shm_load(&block->next));
-    shm_txn_set(op, root, &list->next, shm_block_ref(previous));
-    shm_txn_add(op, root, &list->count, (uint64_t)-1);
-
-    struct shm_cells run = shm_cells_first(block);
-    while (shm_cells_next(op, &run))
-        shm_txn_dispose(op, run.block);
-    if (op->fault != SHM_OK)
-        return shm_fault(op);
-    if (run.block != block) {
-        /* An extension starts its next life with no chain of its own. */
-        for (uint32_t i = 0; i < op->release_count; i++)
-            shm_txn_set(op, &op->to_release[i]->self, &op->to_release[i]->more_cells, 0);
-        shm_txn_set(op, &block->self, &block->more_cells, 0);
-    }
-    return shm_heap_free(op, block);
-}
-
-static enum shm_status sweep_list(struct shm_op *op, struct shm_class *list,
-                                  struct shm_sweep *result)
-{
-    struct shm_root *root = op->space->root;
-    uint64_t count = shm_load(&list->count);
-    struct shm_block *previous = shm_block_at(op, shm_load(&list->next));
-    if (!previous)
-        return shm_fault(op);
-
-    /* A count that is garbage must not make this go round for ever. Brent's method finds a block
-     * that comes up twice, which none does in a sound list. */
-    const struct shm_block *landmark = NULL;
-    for (uint64_t visited = 1; visited <= count; visited++) {
-        shm_ref ref = shm_load(&previous->next);
-        struct shm_block *block = shm_block_at(op, ref);
-        if (!block || block == landmark)
-            return block ? shm_damaged(op) : shm_fault(op);
-        if ((visited & (visited - 1)) == 0)
-            landmark = block;
-        result->visited++;
-
-        struct shm_lock *lock = &root->regions[shm_ref_region(ref) % SHM_REGIONS].lock;
-        if (!shm_block_is_idle(op, block)) {
-            previous = block;
-        } else if (lock == op->busy || !shm_lock_try(lock, op->space->client)) {
-            op->busy = lock;
-            previous = block;
-        } else {
-            enum shm_status status = shm_txn_end(op, unlist(op, list, previous, block));
-            shm_unlock(lock);
-            if (status != SHM_OK)
-                return status;
-            result->freed++;
-        }
-    }
-    return SHM_OK;
-}
-
-/* Reads hints, and without the lock, so that trimming never gets in a warm client's way. */
-static bool needs_sweep(struct shm_class *list, enum shm_sweep_reach reach)
-{
-    uint64_t count = shm_load(&list->count);
-    bool warm = shm_load(&list->warmth) != SHM_COLD;
-    if (warm && reach == SHM_SWEEP_TRIM)
-        shm_store(&list->warmth, SHM_COLD);
-    return count > 0 && (!warm || reach == SHM_SWEEP_ALL || count > WARM_LIST_LENGTH);
-}
-
-static enum shm_status sweep_lane(struct shm_op *op, struct shm_lane *lane,
-                                  enum shm_sweep_reach reach, struct shm_sweep *result)
-{
-    bool ours = lane == shm_usual_lane(op);
-    for (uint32_t size_class = 0; size_class < SHM_CLASSES; size_class++) {
-        struct shm_class *list = &lane->classes[size_class];
-        if (!needs_sweep(list, ours && reach == SHM_SWEEP_SPARING ? SHM_SWEEP_ALL : reach))
-            continue;
-        if (!shm_lock_try(&lane->lock, op->space->client)) {
-            op->busy = &lane->lock;
-            break;
-        }
-        op->lane = lane;
-        uint64_t freed_before = result->freed;
-        enum shm_status status = shm_load(&list->count) ? sweep_list(op, list, result) : SHM_OK;
-        if (!ours && result->freed > freed_before && shm_load(&list->warmth) == SHM_WARM)
-            shm_store(&list->warmth, SHM_SWEPT_WHILE_WARM);
-        shm_lane_leave(op);
-        if (status != SHM_OK)
-            return status;
-    }
-    return SHM_OK;
-}
-
-enum shm_status shm_sweep(struct shm_op *op, enum shm_sweep_reach reach, struct shm_sweep *result)
-{
-    *result = (struct shm_sweep){0};
-    op->busy = NULL;
-    enum shm_status status = SHM_OK;
-    for (uint32_t i = 0; i < SHM_LANES && status == SHM_OK; i++)
-        if (shm_load(&op->space->root->lanes[i].ever_used))
-            status = sweep_lane(op, &op->space->root->lanes[i], reach, result);
     return status;
 }

@@ -7,10 +7,11 @@
 #include <shm/tables.h>
 
 #include <inttypes.h>
-#include <stdlib.h>
+#include <string.h>
 
 #define DEFAULT_CAPACITY 4
 #define MAX_CAPACITY 65535
+#define MISCOUNTED "a tuple's readers are miscounted"
 
 struct shm_feed {
     struct shm_object object;
@@ -75,8 +76,10 @@ static enum shm_status drop_oldest(struct shm_op *op, const struct shm_handle *f
     return status;
 }
 
-/* Drops what readers that have left had not taken, and counts those that remain. */
-static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, uint32_t *remaining)
+/* Drops up to `limit` tuples that readers which have left had not taken, and counts the readers
+ * that remain. */
+static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, uint64_t limit,
+                             uint32_t *remaining)
 {
     *remaining = 0;
     for (uint32_t i = 0; i < reader_limit(feed); i++) {
@@ -91,7 +94,8 @@ static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, u
         enum shm_status status = shm_ring_at(op, shm_load(&reader->ring), &ring);
         for (uint32_t left = status == SHM_OK ? shm_ring_count(&ring) : 0; left && status == SHM_OK;
              left--)
-            status = shm_txn_end(op, drop_oldest(op, feed, &ring));
+            status =
+                limit-- ? shm_txn_end(op, drop_oldest(op, feed, &ring)) : shm_unfinished(op, 0);
         if (status != SHM_OK)
             return status;
         shm_object_set(op, feed, &reader->ring, 0);
@@ -117,7 +121,7 @@ static enum shm_status begin_producing(struct shm_op *op, const struct shm_handl
         shm_event_notify(&shared->readable.event);
     }
     shm_wait_for(op, &shared->writable.event, SHM_WAIT_READERS);
-    return prune(op, feed, readers);
+    return prune(op, feed, UINT64_MAX, readers);
 }
 
 struct audience {
@@ -234,7 +238,7 @@ static enum shm_status add_reader(struct shm_op *op, const struct shm_handle *fe
                                   struct shm_reader **out)
 {
     uint32_t readers;
-    enum shm_status status = prune(op, feed, &readers);
+    enum shm_status status = prune(op, feed, UINT64_MAX, &readers);
     if (status != SHM_OK)
         return status;
     uint32_t index = 0;
@@ -361,47 +365,56 @@ static enum shm_status tidy(struct shm_op *op, const struct shm_handle *feed)
     }
     if (!needed)
         return SHM_OK;
+    uint64_t limit = SHM_STRETCH / feed->definition.component_count;
     uint32_t readers;
     enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
     if (status == SHM_OK)
-        status = shm_update_end(op, &feed->shared->in, prune(op, feed, &readers));
+        status = shm_update_end(op, &feed->shared->in, prune(op, feed, limit, &readers));
     return status;
 }
 
-static int compare_refs(const void *a, const void *b)
+static bool check_reader(struct shm_tally *tally, shm_ref ref)
 {
-    return (*(const shm_ref *)a > *(const shm_ref *)b) -
-           (*(const shm_ref *)a < *(const shm_ref *)b);
+    struct shm_ring ring;
+    if (!shm_expect_ring(tally, ref, &ring) ||
+        !shm_expect(tally, shm_ring_count(&ring) <= tally->object->definition.capacity,
+                    "a reader's ring is overfull", ref))
+        return false;
+    for (; tally->position < shm_ring_count(&ring); tally->position++) {
+        shm_ref head = shm_ring_peek(&ring, (uint32_t)tally->position);
+        const struct shm_block *block = shm_block_at(tally->op, head);
+        uint64_t others = block ? shm_load(&block->readers_left) - 1 : 0;
+        if (tally->steps <= 0 || !shm_expect(tally, others < SHM_TALLY_SCRATCH, MISCOUNTED, head) ||
+            !shm_tally_tuple(tally, head, &tally->scratch[others]))
+            return false;
+    }
+    tally->sums.blocks++;
+    return true;
 }
 
-static void check(struct shm_tally *tally)
+/* The part is a reader, and the position is in its ring. A tuple that N readers have yet to take is
+ * met N times, so such tuples are summed by themselves and their sums divided by N. */
+static bool check(struct shm_tally *tally)
 {
-    const struct shm_handle *feed = tally->object;
-    shm_ref *heads = calloc(SHM_FEED_READERS * feed->definition.capacity, sizeof(*heads));
-    tally->lacked_memory = !heads;
-    if (!heads)
-        return;
-    size_t count = 0;
-    for (uint32_t i = 0; i < SHM_FEED_READERS; i++) {
-        shm_ref ref = shm_load(&body_of(feed)->readers[i].ring);
-        struct shm_ring ring;
-        if (ref && shm_tally_ring(tally, ref, &ring) &&
-            shm_expect(tally, shm_ring_count(&ring) <= feed->definition.capacity,
-                       "a reader's ring is overfull", ref))
-            for (uint32_t position = 0; position < shm_ring_count(&ring); position++)
-                heads[count++] = shm_ring_peek(&ring, position);
+    if (tally->part == 0 && tally->position == 0)
+        memset(tally->scratch, 0, SHM_TALLY_SCRATCH * sizeof(*tally->scratch));
+    for (; tally->part < SHM_FEED_READERS; tally->part++, tally->position = 0) {
+        shm_ref ref = shm_load(&body_of(tally->object)->readers[tally->part].ring);
+        if (ref && !check_reader(tally, ref))
+            return false;
     }
-
-    qsort(heads, count, sizeof(*heads), compare_refs);
-    struct shm_tuple tuple;
-    for (size_t first = 0, end = 0; first < count && shm_tally_tuple(tally, heads[first], &tuple);
-         first = end) {
-        while (end < count && heads[end] == heads[first])
-            end++;
-        shm_expect(tally, shm_load(&shm_tuple_head(&tuple)->readers_left) == end - first,
-                   "a tuple's readers are miscounted", heads[first]);
+    tally->steps -= SHM_FEED_READERS / 8;
+    for (uint64_t readers = 1; readers <= SHM_TALLY_SCRATCH; readers++) {
+        const struct shm_sums *met = &tally->scratch[readers - 1];
+        if (!met->tuples)
+            continue;
+        shm_expect(tally, tally->disturbed || met->tuples % readers == 0, MISCOUNTED,
+                   tally->object->ref);
+        tally->sums.blocks += met->blocks / readers;
+        tally->sums.tuples += met->tuples / readers;
+        tally->sums.bytes += met->bytes / readers;
     }
-    free(heads);
+    return true;
 }
 
 static const char *definition_problem(const struct shm_definition *definition)

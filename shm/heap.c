@@ -1,8 +1,13 @@
+#include <shm/format.h>
 #include <shm/heap.h>
 #include <shm/txn.h>
 
 /* A bin's blocks differ in size by up to a quarter. After this many too small, the next serves. */
 #define BIN_SEARCH_LIMIT 64
+
+/* How many blocks ahead a walk prefetches. It guesses that they have the size of the present one.
+ */
+#define WALK_LOOKAHEAD 16
 
 /* A region's heap, with bounds that come from private memory. */
 struct heap {
@@ -42,11 +47,11 @@ static struct shm_block *first_block(const struct heap *heap)
     return (struct shm_block *)((char *)heap->header + shm_ref_offset(heap->start));
 }
 
-/* Writes a header where no block begins yet, so nothing has to be undone. */
-static void init_free_block(struct shm_block *block, shm_ref ref, uint64_t units,
-                            uint64_t units_before, uint64_t place)
+/* Writes a header where no block begins yet, so nothing has to be undone. All but `self` is set. */
+static void init_free_block(struct shm_block *block, uint64_t units, uint64_t units_before,
+                            uint64_t place)
 {
-    shm_store(&block->self, ref);
+    shm_store(&block->self, 0);
     shm_store(&block->units, units);
     shm_store(&block->units_before, units_before);
     shm_store(&block->place, place);
@@ -64,7 +69,10 @@ void shm_region_format(struct shm_space *space, uint32_t number, uint64_t instan
 {
     struct heap heap = heap_of(space, number);
     uint64_t units = (heap.end - heap.start) / SHM_UNIT;
-    init_free_block(first_block(&heap), heap.start, units, 0, place);
+    init_free_block(first_block(&heap), units, 0, place);
+    shm_store(&first_block(&heap)->self, heap.start);
+    if (number == SHM_ROOT_REGION)
+        shm_format_stamp(heap.root);
     shm_store(&heap.header->bins[shm_size_class(units)], heap.start);
     shm_store(&heap.header->self, shm_ref_make(number, offsetof(struct shm_region_header, self)));
     shm_store(&heap.header->instance, instance);
@@ -104,12 +112,12 @@ bool shm_region_retire(struct shm_space *space, uint32_t number)
     struct shm_region_entry *entry = &space->root->regions[number % SHM_REGIONS];
     if (!shm_lock_try(&entry->lock, space->client))
         return false;
-    bool empty = shm_region_is_empty(space, number);
-    if (empty)
+    bool unused = shm_region_is_empty(space, number) && !shm_find_checker(space->root);
+    if (unused)
         shm_store_release(&entry->live, 0);
     SHM_CRASH_POINT("region.retired");
     shm_unlock(&entry->lock);
-    return empty;
+    return unused;
 }
 
 /* The block at `ref` and its size, if it lies wholly in this heap. NULL sets op->fault. */
@@ -117,7 +125,9 @@ static struct shm_block *heap_block(struct shm_op *op, const struct heap *heap, 
                                     uint64_t *units)
 {
     struct shm_block *block = ref >= heap->start && ref < heap->end ? shm_block_at(op, ref) : NULL;
-    *units = block ? shm_load(&block->units) : 0;
+    /* Acquire, for a survey beside a cut: a block's new size comes after the header that follows.
+     */
+    *units = block ? shm_load_acquire(&block->units) : 0;
     if (*units > 0 && *units <= (heap->end - ref) / SHM_UNIT)
         return block;
     shm_damaged(op);
@@ -207,7 +217,8 @@ static enum shm_status split(struct shm_op *op, const struct heap *heap, struct 
     if (units > wanted) {
         struct shm_block *rest = (struct shm_block *)((char *)block + wanted * SHM_UNIT);
         shm_ref rest_ref = shm_block_ref(block) + wanted * SHM_UNIT;
-        init_free_block(rest, rest_ref, units - wanted, wanted, shm_load(&block->place));
+        init_free_block(rest, units - wanted, wanted, shm_load(&block->place));
+        shm_txn_set(op, &block->self, &rest->self, rest_ref);
         shm_txn_set(op, &block->self, &block->units, wanted);
         if (!bin_insert(op, heap, rest, rest_ref, units - wanted))
             return shm_damaged(op);
@@ -251,6 +262,7 @@ enum shm_status shm_heap_free(struct shm_op *op, struct shm_block *block)
         return shm_damaged(op);
     shm_txn_set(op, &block->self, &block->owner, SHM_OWNER_HEAP);
 
+    struct shm_block *merged[2] = {NULL, NULL};
     if (ref + units * SHM_UNIT < heap.end) {
         struct shm_block *after = heap_block(op, &heap, ref + units * SHM_UNIT, &other_units);
         if (!after)
@@ -258,6 +270,7 @@ enum shm_status shm_heap_free(struct shm_op *op, struct shm_block *block)
         if (shm_load(&after->owner) == SHM_OWNER_HEAP) {
             if (!bin_remove(op, &heap, after, other_units))
                 return shm_fault(op);
+            merged[0] = after;
             units += other_units;
         }
     }
@@ -269,25 +282,81 @@ enum shm_status shm_heap_free(struct shm_op *op, struct shm_block *block)
         if (shm_load(&before->owner) == SHM_OWNER_HEAP) {
             if (!bin_remove(op, &heap, before, other_units))
                 return shm_fault(op);
+            merged[1] = block;
             block = before;
             ref = before_ref;
             units += other_units;
         }
     }
-    return bin_insert(op, &heap, block, ref, units) ? SHM_OK : shm_fault(op);
+    if (!bin_insert(op, &heap, block, ref, units))
+        return shm_fault(op);
+    for (int i = 0; i < 2; i++)
+        if (merged[i])
+            shm_txn_set(op, &block->self, &merged[i]->self, 0);
+    return SHM_OK;
 }
 
-enum shm_status shm_heap_walk(struct shm_op *op, uint32_t number, shm_block_visitor *visit,
-                              void *context)
+bool shm_heap_lock(struct shm_op *op, struct shm_region_entry *entry)
 {
-    struct heap heap = heap_of(op->space, number);
-    uint64_t units = 0;
-    for (shm_ref ref = heap.start; ref < heap.end; ref += units * SHM_UNIT) {
-        uint64_t units_before = units;
-        struct shm_block *block = heap_block(op, &heap, ref, &units);
-        if (!block || shm_load(&block->units_before) != units_before)
-            return shm_damaged(op);
-        visit(op, block, context);
+    struct shm_lock *obstacle = &entry->lock;
+    if (shm_lock_try(&entry->lock, op->space->client)) {
+        /* [survey] The lock just taken orders this; pairs with shm_heap_survey(). */
+        obstacle = &entry->survey_lock;
+        if (!shm_lock_holder(obstacle))
+            return true;
+        shm_unlock(&entry->lock);
     }
-    return SHM_OK;
+    op->busy = obstacle;
+    return false;
+}
+
+/* Unless `at_rest`, one cut or free may be under way, so blocks may disagree with their neighbours.
+ */
+static enum shm_status walk_heap(struct shm_op *op, struct shm_walk *walk, uint64_t steps,
+                                 bool at_rest)
+{
+    struct heap heap = heap_of(op->space, walk->number);
+    uint64_t units;
+    /* If a merge has swallowed the block at which we stopped, we find our place again. */
+    if (!heap_block(op, &heap, walk->next, &units))
+        walk->next = heap.start;
+    struct shm_block *block = heap_block(op, &heap, walk->next, &units);
+    if (block && walk->next == heap.start && shm_load(&block->units_before) != 0)
+        return shm_damaged(op);
+
+    for (; block && steps > 0; steps--) {
+        shm_will_read((char *)block + WALK_LOOKAHEAD * units * SHM_UNIT);
+        shm_will_read((char *)&block->owner + WALK_LOOKAHEAD * units * SHM_UNIT);
+        bool is_new = walk->next >= walk->visited_below;
+        walk->next += units * SHM_UNIT;
+        walk->visited_below = shm_max(walk->visited_below, walk->next);
+        if (is_new)
+            walk->visit(op, block, walk->context);
+        if (walk->next == heap.end)
+            return SHM_OK;
+        uint64_t units_before = units;
+        block = heap_block(op, &heap, walk->next, &units);
+        if (block && at_rest && shm_load(&block->units_before) != units_before)
+            return shm_damaged(op);
+    }
+    if (block)
+        return shm_unfinished(op, 0);
+    return at_rest ? SHM_DAMAGED : shm_busy(op, &heap.entry->lock);
+}
+
+enum shm_status shm_heap_walk(struct shm_op *op, struct shm_walk *walk, uint64_t steps)
+{
+    return walk_heap(op, walk, steps, true);
+}
+
+enum shm_status shm_heap_survey(struct shm_op *op, struct shm_walk *walk)
+{
+    struct shm_region_entry *entry = &op->space->root->regions[walk->number % SHM_REGIONS];
+    atomic_fetch_or(&entry->survey_lock.word, op->space->client);
+    SHM_CRASH_POINT("survey.locked");
+    /* [survey] Whoever takes the heap's lock after its present holder sees ours, and backs off. */
+    bool at_rest = !shm_lock_publish(&entry->lock) || shm_lock_lasting_holder(&entry->lock) == 0;
+    enum shm_status status = walk_heap(op, walk, SHM_STRETCH, at_rest);
+    shm_unlock(&entry->survey_lock);
+    return status;
 }

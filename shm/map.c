@@ -262,44 +262,57 @@ static enum shm_status clear(struct shm_op *op, const struct shm_handle *map)
     return status;
 }
 
-/* Every key below `slot` has to equal `prefix` from bit `shift` up, if that is less than 64. */
+/* Tallies the keys from tally->position up. False at a finding, or when the steps have run out.
+ * Every key below `slot` has to equal `prefix` from bit `shift` up, if that is less than 64. */
 // NOLINTNEXTLINE(misc-no-recursion): the shift falls with each level
 static bool check_trie(struct shm_tally *tally, uint64_t slot, uint64_t prefix, uint64_t shift)
 {
     shm_ref ref = slot & ~SHM_TRIE_NODE;
     struct shm_block *block = shm_block_at(tally->op, ref);
-    struct shm_tuple tuple;
-    if (!shm_expect(tally, block && (shift == 64 || (shm_load(&block->key) ^ prefix) >> shift == 0),
+    uint64_t key = block ? shm_load(&block->key) : 0;
+    if (!shm_expect(tally, block && (shift == 64 || (key ^ prefix) >> shift == 0),
                     "a key is in the wrong place", ref))
         return false;
-    if (!(slot & SHM_TRIE_NODE))
-        return shm_tally_tuple(tally, ref, &tuple);
+    if (!(slot & SHM_TRIE_NODE)) {
+        if (key < tally->position)
+            return true;
+        tally->position = key;
+        return tally->steps > 0 && shm_tally_tuple(tally, ref, &tally->sums);
+    }
 
     uint64_t own_shift = shm_load(&block->digit_shift);
-    if (!shm_tally_block(tally, block, ref) ||
+    if (!shm_expect_owned(tally, block, ref) ||
         !shm_expect(tally, own_shift < shift, "a node is malformed", ref))
         return false;
     uint64_t children = 0;
-    uint64_t above = shm_load(&block->key) >> own_shift & ~(uint64_t)(SHM_TRIE_FANOUT - 1);
+    uint64_t above = key >> own_shift & ~(uint64_t)(SHM_TRIE_FANOUT - 1);
     for (uint64_t digit = 0; digit < SHM_TRIE_FANOUT; digit++) {
         uint64_t child = shm_load(&shm_trie_slots(block)[digit]);
         children += child != 0;
-        if (child && !check_trie(tally, child, (above | digit) << own_shift, own_shift))
+        if (child && (above | digit) >= tally->position >> own_shift &&
+            !check_trie(tally, child, (above | digit) << own_shift, own_shift))
             return false;
     }
+    /* A node counts when it is left for the last time, in whichever slice that is. */
+    tally->sums.blocks++;
     return shm_expect(tally, children >= 2, "a node has fewer than two children", ref);
 }
 
-static void check(struct shm_tally *tally)
+/* The incomplete tuples are part 0, and the ready ones part 1. */
+static bool check(struct shm_tally *tally)
 {
     const struct shm_side *in = &tally->object->shared->in;
-    if (shm_load(&in->map.incomplete))
-        check_trie(tally, shm_load(&in->map.incomplete), 0, 64);
-    shm_expect(tally, tally->tuples == shm_load(&in->map.incomplete_count),
-               "its incomplete tuples are miscounted", tally->object->ref);
-    tally->tuples = 0;
-    if (shm_load(&in->map.ready))
-        check_trie(tally, shm_load(&in->map.ready), 0, 64);
+    if (tally->part == 0) {
+        if (shm_load(&in->map.incomplete) &&
+            !check_trie(tally, shm_load(&in->map.incomplete), 0, 64))
+            return false;
+        shm_expect(tally,
+                   tally->disturbed || tally->sums.tuples == shm_load(&in->map.incomplete_count),
+                   "its incomplete tuples are miscounted", tally->object->ref);
+        tally->part = 1;
+        tally->position = tally->sums.tuples = 0;
+    }
+    return !shm_load(&in->map.ready) || check_trie(tally, shm_load(&in->map.ready), 0, 64);
 }
 
 static enum shm_status next(struct shm_op *op, const struct shm_handle *map,

@@ -1,13 +1,30 @@
+#include <shm/format.h>
 #include <shm/message.h>
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+struct shm_request shm_request_new(enum shm_request_type type)
+{
+    return (struct shm_request){.protocol = SHM_PROTOCOL_VERSION,
+                                .layout = SHM_LAYOUT_VERSION,
+                                .type = type,
+                                .features = SHM_INCOMPATIBLE_FEATURES,
+                                .ring_line_bytes = shm_ring_line_bytes()};
+}
+
 const char *shm_request_problem(const struct shm_request *request, size_t length)
 {
+    if (length >= offsetof(struct shm_request, type) &&
+        (request->protocol != SHM_PROTOCOL_VERSION || request->layout != SHM_LAYOUT_VERSION))
+        return "its protocol or layout version is not the broker's. Run the broker and the library "
+               "of one release";
     if (length != sizeof(*request))
         return "it has the wrong length";
+    if (request->ring_line_bytes != shm_ring_line_bytes())
+        return "its library was built for another size of cache line. Run the broker and the "
+               "library of one build";
     if (request->type < SHM_ASK_STATUS || request->type > SHM_TELL_USING_GPU)
         return "its type is unknown";
     if (!memchr(request->name, 0, sizeof(request->name)))

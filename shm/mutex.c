@@ -22,7 +22,7 @@ static bool first_in_line(struct shm_root *root, const struct shm_handle *mutex,
     struct shm_waiter waiter;
     for (uint32_t cursor = 0; shm_waits_next(root, &cursor, &waiter);) {
         if (waiter.reason != SHM_WAIT_MUTEX || waiter.object != mutex->id ||
-            waiter.wait == claim->wait || (!any && shm_load(&waiter.wait->passed_over)))
+            waiter.wait == claim->wait || (!any && atomic_load(&waiter.wait->passed_over)))
             continue;
         if (!found || waiter.key < first->key)
             *first = waiter;
@@ -47,7 +47,7 @@ static bool must_yield(struct shm_op *op, const struct shm_handle *mutex, struct
             op->retry_at = claim->patience_ends;
             return true;
         }
-        shm_store(&first.wait->passed_over, 1);
+        atomic_store(&first.wait->passed_over, 1);
     }
     return false;
 }
@@ -66,7 +66,7 @@ enum shm_status shm_mutex_acquire(struct shm_op *op, const struct shm_handle *mu
         if (!claim->wait)
             return shm_crowded(op, SHM_WAITS, "sleeping calls");
     }
-    shm_store_if_new(&claim->wait->passed_over, 0);
+    atomic_store(&claim->wait->passed_over, 0);
 
     uint64_t state;
     do {
@@ -139,7 +139,7 @@ static void recover(const struct shm_handle *mutex, uint32_t client)
     atomic_fetch_and(&shm_mutex_state(mutex)->bits, ~(uint64_t)SHM_CLIENT_MASK);
 }
 
-static void check(struct shm_tally *tally)
+static bool check(struct shm_tally *tally)
 {
     const shm_word *word = shm_mutex_state(tally->object);
     uint64_t state = shm_load_acquire(word);
@@ -148,6 +148,7 @@ static void check(struct shm_tally *tally)
                !holder || shm_client_is_known(tally->op->space->root, holder) ||
                    shm_load(word) != state,
                "its holder is gone", tally->object->ref);
+    return true;
 }
 
 static const char *definition_problem(const struct shm_definition *definition)

@@ -300,32 +300,41 @@ static enum shm_status clear(struct shm_op *op, const struct shm_handle *queue)
     return status;
 }
 
-static void check(struct shm_tally *tally)
+/* The position is a tuple's number among all that were ever put. */
+static bool check(struct shm_tally *tally)
 {
     const struct shm_object *shared = tally->object->shared;
-    uint64_t rings = shm_load(&shared->out.queue.rings_left);
+    uint64_t oldest = shm_load(&shared->out.tuples); /* in the ring at hand */
+    uint64_t rings = 0;
     shm_ref last = 0;
     struct shm_ring ring;
-    struct shm_tuple tuple;
+    tally->position = shm_max(tally->position, oldest);
     for (shm_ref ref = shm_load(&shared->out.queue.ring); ref; ref = shm_load(&ring.block->link)) {
-        if (!shm_tally_ring(tally, ref, &ring))
-            return;
-        for (uint32_t i = 0; i < shm_ring_count(&ring); i++)
-            if (!shm_tally_tuple(tally, shm_ring_peek(&ring, i), &tuple))
-                return;
-        bool first = !last;
-        last = ref;
-        rings++;
+        if (!shm_expect_ring(tally, ref, &ring) ||
+            !shm_expect(tally, ++rings < tally->most_blocks, "its rings form a circle", ref))
+            return false;
+        /* Passing a ring again is free, or a long chain would use up every slice. */
+        tally->steps++;
+        uint32_t count = shm_ring_count(&ring);
+        for (; tally->position - oldest < count; tally->position++)
+            if (tally->steps <= 0 ||
+                !shm_tally_tuple(tally, shm_ring_peek(&ring, (uint32_t)(tally->position - oldest)),
+                                 &tally->sums))
+                return false;
         shm_expect(tally,
-                   (!first || shm_load(&shared->out.queue.credit) <= shm_ring_count(&ring)) &&
+                   (last || shm_load(&shared->out.queue.credit) <= count) &&
                        (shm_load(&ring.block->link) ||
-                        shm_load(&shared->in.queue.credit) < ring.slots - shm_ring_count(&ring)),
+                        shm_load(&shared->in.queue.credit) < ring.slots - count),
                    "a side has more credit than its ring allows", ref);
+        last = ref;
+        oldest += count;
     }
-    shm_expect(tally,
-               last == shm_load(&shared->in.queue.ring) &&
-                   (uint32_t)rings == atomic_load(&shared->rings_published),
-               "its two sides disagree about its rings", tally->object->ref);
+    tally->sums.blocks += rings;
+    return shm_expect(tally,
+                      last == shm_load(&shared->in.queue.ring) &&
+                          (uint32_t)(rings + shm_load(&shared->out.queue.rings_left)) ==
+                              atomic_load(&shared->rings_published),
+                      "its two sides disagree about its rings", tally->object->ref);
 }
 
 static enum shm_status next(struct shm_op *op, const struct shm_handle *queue,

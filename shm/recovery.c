@@ -1,8 +1,11 @@
-#include <shm/heap.h>
 #include <shm/holders.h>
 #include <shm/kind.h>
 #include <shm/recovery.h>
 #include <shm/waits.h>
+
+#include <stdlib.h>
+
+#define GOLDEN_STRIDE UINT64_C(82951119) /* SHM_OWNER_SERIALS over the golden ratio */
 
 static void free_if_held(struct shm_lock *lock, uint32_t client)
 {
@@ -22,8 +25,10 @@ enum shm_status shm_recover_updates(struct shm_op *op, uint32_t client)
         SHM_CRASH_POINT("recovery.settled");
         shm_unlock(&lane->lock);
     }
-    for (uint32_t i = 0; i < SHM_REGIONS; i++)
+    for (uint32_t i = 0; i < SHM_REGIONS; i++) {
         free_if_held(&root->regions[i].lock, client);
+        free_if_held(&root->regions[i].survey_lock, client);
+    }
     shm_waits_forget(root, client);
     return SHM_OK;
 }
@@ -53,8 +58,9 @@ bool shm_object_is_quiet(const struct shm_handle *object, uint32_t client)
            passes_through(&object->shared->out.lock, client);
 }
 
-/* An extension is reached through its block, which the region's lock keeps it attached to. Found by
- * the walk, it might have been recycled as somebody's payload before its cells were cleared. */
+/* An extension is reached through its block, and stays with it during a survey unless the block was
+ * idle. Found by the walk, it might have been recycled as somebody's payload before its cells were
+ * cleared. */
 static void collect_cells(struct shm_op *op, struct shm_block *block,
                           const struct shm_slot_set *dead)
 {
@@ -68,33 +74,37 @@ static void collect_cells(struct shm_op *op, struct shm_block *block,
     } while (shm_cells_next(op, &run));
 }
 
-static void collect_block(struct shm_op *op, struct shm_block *block, void *context)
+/* A client's serials are consecutive, so few pages of the bitmap are ever touched. Clients start
+ * far apart in it. Without memory for it, each part counts as a tuple. */
+static bool is_first_of_its_tuple(struct shm_collector *collector, uint64_t owner)
 {
-    const struct shm_collector *collector = context;
+    uint64_t serial = owner >> SHM_OWNER_SERIAL_SHIFT;
+    if (serial && !collector->lost_tuples)
+        collector->lost_tuples = calloc(SHM_OWNER_SERIALS / 8, 1);
+    if (!serial || !collector->lost_tuples)
+        return true;
+    uint64_t bit = (serial + shm_client_slot(owner) * GOLDEN_STRIDE) % SHM_OWNER_SERIALS;
+    bool counted = collector->lost_tuples[bit / 8] >> bit % 8 & 1;
+    collector->lost_tuples[bit / 8] |= 1U << bit % 8;
+    return !counted;
+}
+
+void shm_collect(struct shm_op *op, struct shm_block *block, struct shm_collector *collector)
+{
     uint64_t owner = shm_load(&block->owner);
     uint64_t tag = owner & SHM_OWNER_TAG;
     if (tag == SHM_OWNER_HEAP || tag == SHM_OWNER_BLOCK)
         return;
-    if (shm_block_was_held(block) && shm_block_kind(block) != SHM_BLOCK_CELLS)
+    if (shm_block_was_held(block) && shm_block_kind(block) != SHM_BLOCK_CELLS &&
+        !shm_block_is_idle(op, block))
         collect_cells(op, block, collector->dead);
 
     bool gone = tag ? collector->is_gone(collector->context, owner)
                     : owner && shm_set_has(collector->dead, shm_client_slot(owner));
     if (gone && shm_swap_if(&block->owner, owner, 0)) {
         SHM_CRASH_POINT("recovery.collected");
-        if (!tag && owner & SHM_OWNER_TAKEN)
+        collector->collected++;
+        if (!tag && owner & SHM_OWNER_TAKEN && is_first_of_its_tuple(collector, owner))
             shm_fetch_add(&op->space->root->tuples_lost, 1);
     }
-}
-
-enum shm_status shm_collect(struct shm_op *op, uint32_t number,
-                            const struct shm_collector *collector)
-{
-    struct shm_lock *lock = &op->space->root->regions[number % SHM_REGIONS].lock;
-    if (!shm_lock_try(lock, op->space->client))
-        return shm_busy(op, lock);
-    struct shm_collector context = *collector;
-    enum shm_status status = shm_heap_walk(op, number, collect_block, &context);
-    shm_unlock(lock);
-    return status;
 }

@@ -1,8 +1,14 @@
 #include "ring.h"
 
 #include <shm/alloc.h>
+#include <shm/format.h>
 
 #include <string.h>
+
+uint32_t shm_ring_line_bytes(void)
+{
+    return RTE_CACHE_LINE_SIZE;
+}
 
 void shm_ring_init(struct rte_ring *ring, uint32_t slots)
 {

@@ -52,11 +52,26 @@ void shm_space_add(struct shm_space *space, uint32_t number, void *base, uint64_
     atomic_store_explicit(&mapping->number, number, memory_order_release);
 }
 
+bool shm_space_remove(struct shm_space *space, uint32_t index)
+{
+    return atomic_exchange(&space->mappings[index].number, 0) != 0;
+}
+
 void shm_space_unmap(struct shm_space *space, uint32_t index)
 {
-    struct shm_mapping *mapping = &space->mappings[index];
-    if (atomic_exchange(&mapping->number, 0) != 0)
-        munmap(mapping->base, mapping->bytes);
+    if (shm_space_remove(space, index))
+        munmap(space->mappings[index].base, space->mappings[index].bytes);
+}
+
+uint64_t shm_space_units(const struct shm_space *space)
+{
+    uint64_t units = 0;
+    for (uint32_t index = 0; index < shm_region_limit(space->root); index++) {
+        const struct shm_mapping *mapping =
+            shm_space_find(space, shm_live_region(space->root, index));
+        units += mapping ? mapping->bytes / SHM_UNIT : 0;
+    }
+    return units;
 }
 
 SLOW_PATH void shm_op_bad_reference(struct shm_op *op, shm_ref ref)

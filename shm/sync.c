@@ -50,6 +50,16 @@ SLOW_PATH bool shm_lock_spin(struct shm_lock *lock, uint32_t client)
     return false;
 }
 
+uint32_t shm_lock_lasting_holder(const struct shm_lock *lock)
+{
+    uint32_t holder = shm_lock_holder(lock);
+    for (int i = 0; i < LOCK_SPINS && holder; i++) {
+        shm_pause();
+        holder = shm_lock_holder(lock) == holder ? holder : 0;
+    }
+    return holder;
+}
+
 bool shm_lock_sleep(struct shm_lock *lock, int64_t until)
 {
     uint32_t holder = shm_lock_holder(lock);

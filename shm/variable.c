@@ -16,10 +16,11 @@ static void report(struct shm_op *op, const struct shm_handle *variable, struct 
     to->add(to, "{sb}", "temporary", (variable->definition.flags & SHM_TEMPORARY) != 0);
 }
 
-static void check(struct shm_tally *tally)
+static bool check(struct shm_tally *tally)
 {
     shm_expect(tally, shm_tensor_at(tally->op, shm_load(&tally->object->shared->value)),
                "its value is malformed", tally->object->ref);
+    return true;
 }
 
 const struct shm_kind shm_variable_kind = {

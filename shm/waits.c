@@ -13,7 +13,8 @@ struct shm_wait *shm_wait_begin(struct shm_space *space, enum shm_wait_reason re
     for (uint32_t tried = 0; tried < SHM_WAITS; tried++) {
         uint32_t index = (shm_client_slot(space->client) + tried) % SHM_WAITS;
         struct shm_wait *wait = &root->waits[index];
-        if (shm_load(&wait->client) || !shm_swap_if(&wait->client, 0, space->client))
+        if (atomic_load(&wait->client) ||
+            !atomic_compare_exchange_strong(&wait->client, &(uint32_t){0}, space->client))
             continue;
         for (uint64_t limit; (limit = shm_load(&root->wait_limit)) <= index;)
             shm_swap_if(&root->wait_limit, limit, index + 1);
@@ -21,7 +22,7 @@ struct shm_wait *shm_wait_begin(struct shm_space *space, enum shm_wait_reason re
         shm_store_release(&wait->object, object);
         shm_store_release(&wait->key, key);
         shm_store_release(&wait->since, (uint64_t)now);
-        shm_store_release(&wait->passed_over, 0);
+        atomic_store_explicit(&wait->passed_over, 0, memory_order_release);
         /* [wait] sequentially consistent: of a waiter that announces itself and then looks, and
          * another that acts and then reads this list, at least one sees the other. */
         atomic_store(&wait->reason.bits, reason);
@@ -34,7 +35,7 @@ struct shm_wait *shm_wait_begin(struct shm_space *space, enum shm_wait_reason re
 void shm_wait_end(struct shm_wait *wait)
 {
     shm_store_release(&wait->reason, 0);
-    shm_store_release(&wait->client, 0);
+    atomic_store_explicit(&wait->client, 0, memory_order_release);
 }
 
 bool shm_waits_next(struct shm_root *root, uint32_t *cursor, struct shm_waiter *waiter)
@@ -48,7 +49,7 @@ bool shm_waits_next(struct shm_root *root, uint32_t *cursor, struct shm_waiter *
         waiter->wait = wait;
         waiter->reason = (enum shm_wait_reason)reason;
         waiter->since = (int64_t)(shm_load_acquire(&wait->since) & INT64_MAX);
-        waiter->client = (uint32_t)shm_load_acquire(&wait->client);
+        waiter->client = atomic_load(&wait->client);
         waiter->object = shm_load_acquire(&wait->object);
         waiter->key = shm_load_acquire(&wait->key);
         /* An entry that changed hands during the copy belongs to a wait that began after our look
@@ -73,6 +74,6 @@ void shm_waits_forget(struct shm_root *root, uint32_t client)
 {
     /* All of them: the client may have died before it raised the limit. */
     for (uint32_t i = 0; i < SHM_WAITS; i++)
-        if (shm_load(&root->waits[i].client) == client)
+        if (atomic_load(&root->waits[i].client) == client)
             shm_wait_end(&root->waits[i]);
 }

@@ -15,6 +15,8 @@ from support.shell import run
 
 import tstage
 
+pytest.register_assert_rewrite("broker.sample_contents")
+
 
 @pytest.fixture
 def broker():

@@ -14,9 +14,11 @@ from support.tables import filled, first
 import tstage
 
 from .support import assert_works, fingerprint, overwrite, region_files
+from .wire import Ask, Status
 
 PUNCH_HOLE = 3
 FIRST_BLOCK = 1088  # in a region other than the root's
+COMPATIBLE, INCOMPATIBLE, RING_LINE = 657600, 657608, 657616  # in the root
 
 
 def punch(path):
@@ -31,8 +33,11 @@ def wipe_object(root):
 
 # What is done to the files of the root and of a second region, and the reason for the refusal.
 DAMAGE = {
-    "unknown version": (lambda root, _: overwrite(root, 8, b"\2"), "format version"),
-    "unknown version later": (lambda _, other: overwrite(other, 8, b"\2"), "format version"),
+    "unknown version": (lambda root, _: overwrite(root, 8, b"\x63"), "format version"),
+    "unknown version later": (lambda _, other: overwrite(other, 8, b"\x63"), "format version"),
+    "older root": (lambda root, _: overwrite(root, 8, b"\1"), "disagree about their format"),
+    "unknown feature": (lambda root, _: overwrite(root, INCOMPATIBLE + 7, b"\x80"), "a feature"),
+    "other cache line": (lambda root, _: overwrite(root, RING_LINE, b"\x20"), "cache line"),
     "no magic": (lambda root, _: overwrite(root, 0, bytes(8)), "no header"),
     "emptied": (lambda root, _: os.truncate(root, 0), "no header"),
     "cut short": (lambda _, other: os.truncate(other, 2 * MIB), "cut short"),
@@ -95,8 +100,24 @@ def test_the_files_are_as_documented(left, tmpfs):
     for number, path in enumerate(region_files(tmpfs), 1):
         assert path.name == f"tstage.{instance}.region.{number}"
         assert path.stat().st_mode & 0o777 == 0o600
-        header = b"tstage\n\0", 1, number << 40 | 16, int(instance, 16), path.stat().st_size
+        header = b"tstage\n\0", 2, number << 40 | 16, int(instance, 16), path.stat().st_size
         assert struct.unpack_from("=8s4Q", path.read_bytes()) == header
+
+
+def test_an_unknown_compatible_feature_is_served_and_kept(left, tmpfs):
+    root = region_files(tmpfs)[0]
+    overwrite(root, COMPATIBLE + 7, b"\x80")
+    assert left.start().connect().queue("work").size() == 1
+    assert root.read_bytes()[COMPATIBLE + 7] == 0x80
+
+
+def test_a_client_has_to_know_the_containers_features_and_cache_line(left, tmpfs):
+    left.start()
+    assert "another size of cache line" in left.ask(Ask.ATTACH, "job", line=32).error
+    overwrite(region_files(tmpfs)[0], INCOMPATIBLE, b"\4")
+    assert left.ask(Ask.ATTACH, "job", features=4).status == Status.OK
+    with pytest.raises(tstage.FailedPrecondition, match="a feature that this client's library"):
+        left.connect()
 
 
 def test_a_region_on_a_node_that_cannot_exist_counts_as_unplaced(left, tmpfs):

@@ -181,7 +181,7 @@ def test_a_connect_that_a_dying_broker_drops_reaches_the_next(daemons):
 @pytest.mark.parametrize("length", [16, REQUEST.size, 2000])
 def test_another_version_is_refused_clearly(daemon, version, length):
     with Wire(daemon.socket) as wire:
-        wire.send(request(Ask.ATTACH, **{version: 2}).ljust(length, b"\0")[:length])
+        wire.send(request(Ask.ATTACH, **{version: 1}).ljust(length, b"\0")[:length])
         reply = wire.receive()
         assert (reply.status, reply.fds) == (Status.FAILED_PRECONDITION, [])
         assert "version is not the broker's" in reply.error

@@ -4,40 +4,43 @@ sample.py made the files in data/. Those of a released format are never made aga
 fails, the broker needs a migration.
 """
 
+import contextlib
 import fcntl
 import os
 import struct
 import subprocess
-import tarfile
 
 import pytest
 from support.pages import MIB
-from support.processes import PATIENCE
-from support.tables import drain, names, plain, reader_of, status_of, until_memory_returns
+from support.processes import PATIENCE, until
+from support.tables import names, plain, status_of
 
 import tstage
 
-from .sample import PAIR, SAMPLES, sample_for
-from .support import assert_works, overwrite, region_files
+from .sample import SAMPLES, sample_for
+from .sample_contents import LASTING, assert_gives_back_every_value, unpack
+from .support import assert_works, fingerprint, region_files
+from .wire import Ask, Status
 
 MAKERS_SLOT = 1
-LASTING = ["feed", "finished", "map", "mutex", "queue", "unordered", "weights"]
+*OLDER, CURRENT = sorted(SAMPLES.glob("format-*.tar.xz"))
 
 
-@pytest.fixture(params=sorted(SAMPLES.glob("format-*.tar.xz")), ids=lambda path: path.name)
-def unpacked(request, store):
-    """A sample's files, with this user as the container's owner."""
-    with tarfile.open(request.param) as sample:
-        for entry in sample:
-            fields = entry.name.split(".")
-            if fields[2] == "container":
-                fields[3] = f"{os.geteuid():x}"
-            path = store / ".".join(fields)
-            path.touch(0o600)
-            if entry.size:
-                os.truncate(path, entry.size)
-                overwrite(path, 0, sample.extractfile(entry).read())
-    return store
+def samples(*paths):
+    return pytest.mark.parametrize("archive", paths, ids=lambda path: path.name)
+
+
+@contextlib.contextmanager
+def makers_presence(store):
+    """Holds the lock by which the client that made the sample shows that it lives."""
+    with region_files(store)[0].open("rb") as presence:
+        slot_lock = struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, MAKERS_SLOT, 1, 0)
+        fcntl.fcntl(presence, fcntl.F_OFD_SETLK, slot_lock)
+        yield
+
+
+def versions(store):
+    return {struct.unpack_from("=Q", path.read_bytes(), 8)[0] for path in region_files(store)}
 
 
 def test_the_format_that_is_written_now_has_a_sample(daemons, tmpfs):
@@ -45,60 +48,21 @@ def test_the_format_that_is_written_now_has_a_sample(daemons, tmpfs):
         assert sample_for(tmpfs).exists(), "run tests/broker/make-sample"
 
 
-def test_a_sample_gives_back_every_value(unpacked, daemons):
-    daemon = daemons("--hugetlbfs", unpacked).start()
+@samples(*OLDER, CURRENT)
+def test_a_sample_gives_back_every_value(archive, store, daemons):
+    daemon = daemons("--hugetlbfs", unpack(archive, store)).start()
     check = ["tstage", "check", "--socket", daemon.socket, "--container", "sample"]
     subprocess.run(check, check=True, timeout=PATIENCE)
     terms = daemon.container("sample")
     assert (terms["quota"], terms["group"], terms["device"]) == (64 * MIB, None, "host")
     assert (terms["clients_died"], terms["tuples_lost"]) == (4, 1)
-    client = daemon.connect("sample")
-    assert names(client) == LASTING
-
-    # Three rings. The dead took 10 for good, and their put of 999 is undone.
-    queue = client.queue("queue", PAIR, capacity=2000)
-    assert queue.size() == 789
-    assert [plain(queue.get(timeout=0)) for _ in range(789)] == [[n, -n] for n in range(11, 800)]
-
-    ordered = client.map("map", PAIR, ordered=True)
-    assert (ordered.size(), ordered.incomplete_size()) == (7, 1)
-    assert plain(ordered.get(1, timeout=0)) == [[11] * (3 * MIB // 8), 12]
-    with pytest.raises(tstage.InvalidArgument):
-        ordered.get(2, indices=[0], timeout=0)
-    assert plain(ordered.get(2, indices=[1], timeout=0)) == [~2]
-    ordered.put(3, [32], indices=[1])
-    assert plain(ordered.get(3, timeout=0)) == [31, 32]
-    for expected in (-(2**63), -1, 4, 2**40, 2**63 - 1):
-        key, values = ordered.pop(timeout=0)
-        assert (key, plain(values)) == (expected, [expected, ~expected])
-
-    shapes = [(-1, 2), None]
-    unordered = client.map("unordered", ["float32", "uint8"], shapes=shapes, memory_limit=MIB)
-    assert (unordered.size(), unordered.incomplete_size()) == (40, 1)
-    for key in range(0, 4000, 100):
-        assert plain(unordered.get(key, timeout=0)) == [[[key, key]] * 3, key // 100]
-    unordered.put(-5, [client.empty((0, 2), "float32")], indices=[0])
-    assert plain(unordered.get(-5, timeout=0)) == [[], [0, 1, 2, 3, 4]]
-
-    assert drain(reader_of(client.queue("finished", ["bool"]))) == [True]
-    assert plain([client.variable("weights", (2, 3), "float16")]) == [[[1, 2, 3], [4, 5, 6]]]
-    assert client.mutex("mutex").lock(timeout=0).owner_died
-    feed = client.feed("feed", PAIR, capacity=3, slow="skip")
-    reader = reader_of(feed)
-    feed.put([5, 6])
-    assert plain(reader.get_next(timeout=0)) == [5, 6]
-
-    del values
-    client.remove("weights")
-    until_memory_returns(client)
-    assert_works(client)
+    assert_gives_back_every_value(daemon.connect("sample"))
+    assert len(versions(store)) == 1 and sample_for(store) == CURRENT
 
 
-def test_a_samples_live_client_keeps_what_it_held_until_it_ends(unpacked, daemons):
-    with region_files(unpacked)[0].open("rb") as presence:
-        slot_lock = struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, MAKERS_SLOT, 1, 0)
-        fcntl.fcntl(presence, fcntl.F_OFD_SETLK, slot_lock)
-        client = daemons("--hugetlbfs", unpacked).start().connect("sample")
+def test_a_samples_live_client_keeps_what_it_held_until_it_ends(store, daemons):
+    with makers_presence(unpack(CURRENT, store)):
+        client = daemons("--hugetlbfs", store).start().connect("sample")
         client.check(timeout=PATIENCE)
         assert names(client) == sorted([*LASTING, "ephemeral", "scratch"])
         maker = client.status()["clients"][0]["id"]
@@ -114,3 +78,28 @@ def test_a_samples_live_client_keeps_what_it_held_until_it_ends(unpacked, daemon
     assert client.mutex("mutex").lock(timeout=PATIENCE).owner_died
     assert names(client) == LASTING
     assert_works(client)
+
+
+@samples(*OLDER)
+@pytest.mark.parametrize("then", ["wait", "connect at once"])
+def test_files_of_an_older_release_are_untouched_until_its_clients_have_left(
+    archive, then, store, daemons
+):
+    unpack(archive, store)
+    before = fingerprint(store.iterdir())
+    daemon = daemons("--hugetlbfs", store)
+    with makers_presence(store):
+        for _ in range(2):
+            daemon.start()
+            assert "'sample' still has clients of an older release (pid " in daemon.log
+            with pytest.raises(tstage.Unavailable, match=r"older release.*files are untouched"):
+                daemon.connect("sample")
+            assert daemon.ask(Ask.REMOVE_CONTAINER, "sample").status == Status.UNAVAILABLE
+            entry = daemon.container("sample")
+            assert (entry["outdated"], entry["damaged"]) == (True, False)
+            assert daemon.end() == 0
+            assert fingerprint(store.iterdir()) == before
+        assert_works(daemon.start().connect("neighbour"))
+    if then == "wait":
+        until(lambda: not daemon.container("sample")["outdated"])
+    assert_gives_back_every_value(daemon.connect("sample"))

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from support.processes import PATIENCE
 
+RING_LINE_BYTES = 128 if os.uname().machine == "aarch64" else 64
 NO_ID = 2**32 - 1
-REQUEST = struct.Struct("=4I6Q6I256s56s")
+REQUEST = struct.Struct("=4I6Q6I256s56s2I")
 REPLY = struct.Struct("=iI1024s3Q3I84s")
 FIELDS = {
-    "protocol": 1,
+    "protocol": 2,
     "serial": 1,
-    "layout": 1,
+    "layout": 2,
     "type": 0,
     **dict.fromkeys(["instance", "id", "ref", "units", "regions_seen", "quota"], 0),
     "client": 0,
@@ -63,8 +64,9 @@ class Reply(NamedTuple):
     fds: list
 
 
-def request(kind, name="", gpu_device=b"", **fields):
-    return REQUEST.pack(*(FIELDS | {"type": kind} | fields).values(), os.fsencode(name), gpu_device)
+def request(kind, name="", gpu_device=b"", features=0, line=RING_LINE_BYTES, **fields):
+    numbers = (FIELDS | {"type": kind} | fields).values()
+    return REQUEST.pack(*numbers, os.fsencode(name), gpu_device, features, line)
 
 
 class Wire:

@@ -117,6 +117,8 @@ static int command(const char *word)
         return tstage_variable_open(client, "variable", &scalar, step.tensors);
     if (strcmp(word, "temporary") == 0)
         return tstage_temporary_variable_create(client, "temporary", &scalar, step.tensors);
+    if (strcmp(word, "check") == 0)
+        return tstage_check(client, WAIT_NS);
     if (strcmp(word, "second-client") == 0)
         return tstage_connect(NULL, &supplier);
     if (strcmp(word, "close-queue") == 0) {

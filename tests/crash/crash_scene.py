@@ -1,5 +1,6 @@
 """One container with an object of each kind, an actor that dies in it, and what is left."""
 
+import contextlib
 import os
 import select
 import signal
@@ -7,7 +8,7 @@ import subprocess
 
 import numpy
 from support.build import BUILD
-from support.processes import PATIENCE, until
+from support.processes import PATIENCE, process_stat, until
 
 import tstage
 
@@ -60,15 +61,33 @@ class Scene:
         for reader in self.readers:
             reader.make(self.feed)
 
+    def _environment(self, crash_at):
+        return {
+            "TSTAGE_SOCKET": self.client.socket,
+            "TSTAGE_CONTAINER": self.client.container,
+            "TSTAGE_CRASH_AT": str(crash_at),
+        }
+
+    @contextlib.contextmanager
+    def stopped_actor(self, commands, stop_at):
+        """Yields its pid, or None if it passed no such point. Afterwards it does all the rest."""
+        environment = self._environment(stop_at) | {"TSTAGE_CRASH_STOPS": "1"}
+        command = [PROGRAMS / "actor", *commands]
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as actor:
+            try:
+                until(lambda: process_stat(actor.pid)[0] in "TZ")
+                yield actor.pid if process_stat(actor.pid)[0] == "T" else None
+                # A named point stops it every time that it passes.
+                until(lambda: actor.send_signal(signal.SIGCONT) or actor.poll() is not None)
+            finally:
+                actor.kill()
+            assert actor.stdout.read().splitlines().count("done") == len(commands)
+
     def act(self, commands, crash_at=0):
         """Returns how many commands were done, and the crash point's name if one was reached."""
         actor = subprocess.run(
             [PROGRAMS / "actor", *commands],
-            env={
-                "TSTAGE_SOCKET": self.client.socket,
-                "TSTAGE_CONTAINER": self.client.container,
-                "TSTAGE_CRASH_AT": str(crash_at),
-            },
+            env=self._environment(crash_at),
             capture_output=True,
             text=True,
             timeout=PATIENCE,

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from broker.sample import SAMPLES
+from broker.sample_contents import assert_gives_back_every_value, unpack
 from crash_scene import PROGRAMS, Scene, stamp, start_broker, values
 from support.build import ROOT, TSTAGED
 from support.processes import PATIENCE, until
@@ -127,6 +129,7 @@ SCENARIOS = {
         leave_owner_died,
     ),
     "variables": Scenario(["temporary", "variable"], {"names": [*NAMES, "variable"]}),
+    "check": Scenario(["check", "queue-put 1", "check"], {"queue": [1]}),
     "heap": Scenario(["churn 6"], {}),
 }
 
@@ -218,12 +221,34 @@ def run_story_with_crash(ordinal):
     return said[0][0].partition("crash ")[2].strip(), left
 
 
-def sweep_broker():
+def sweep_broker(direction):
     fired = set()
     expected = NOTHING | {"queue": [1], "feed": [[1], [1]], "owner_died": True}
-    for ordinal in itertools.count(1):
+    for ordinal in itertools.count(direction, direction):
         point, left = run_story_with_crash(ordinal)
         assert left == expected, f"point {ordinal}, {point}"
+        if not point:
+            return fired
+        fired.add(point)
+
+
+def sweep_migration():
+    """A broker dies at each point of adopting the first format, and the next has to finish."""
+    fired = set()
+    for ordinal in itertools.count(1):
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            socket = f"{folder}/socket"
+            options = "--hugetlbfs", unpack(SAMPLES / "format-1.tar.xz", Path(folder))
+            first = start_broker(PROGRAMS / "crashing_tstaged", socket, *options, crash_at=ordinal)
+            first.terminate()
+            point = first.communicate()[0].partition("crash ")[2].strip()
+            second = start_broker(TSTAGED, socket, *options)
+            try:
+                with tstage.connect(socket=socket, container="sample") as client:
+                    assert_gives_back_every_value(client)
+            finally:
+                second.terminate()
+                second.communicate()
         if not point:
             return fired
         fired.add(point)
@@ -236,7 +261,9 @@ def sweep_scenario(name):
 
 SWEEPS = {name: lambda name=name: sweep_scenario(name) for name in SCENARIOS} | {
     "sleeping consumer": sweep_wake,
-    "broker": sweep_broker,
+    "broker": lambda: sweep_broker(1),
+    "broker's surveys": lambda: sweep_broker(-1),
+    "migration": sweep_migration,
 }
 
 

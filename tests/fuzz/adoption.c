@@ -195,7 +195,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     REQUIRE(size > 0 || (container && !container_is_damaged(container)));
     if (container) {
         harness_exercise(container);
-        harness_settle();
         if (container->refusal)
             require_untouched();
         EACH_SAFELY (struct object, object, &container->catalog.objects)

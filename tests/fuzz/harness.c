@@ -1,10 +1,8 @@
 #include "harness.h"
 
-#include <growth.h>
 #include <server.h>
-#include <status.h>
+#include <trim.h>
 #include <truncation.h>
-#include <upkeep.h>
 
 #include <fcntl.h>
 #include <string.h>
@@ -95,7 +93,7 @@ void harness_begin(void)
 
 void harness_settle(void)
 {
-    for (int turn = 0; turn < TURNS_TO_SETTLE; turn++) {
+    for (int turn = 0; turn < TURNS_TO_SETTLE || !TAILQ_EMPTY(&broker.tasks); turn++) {
         broker.loop.stopping = false;
         server_run(&broker, &restore);
     }
@@ -111,23 +109,30 @@ int harness_connect(void)
 
 void harness_exercise(struct container *container)
 {
-    struct answer answer;
-    answer_init(&answer);
-    REQUIRE(status_report(&broker, &(struct peer){.uid = 0}, container, &answer) == TSTAGE_OK);
-    close(answer.fds[0]);
-    if (container->refusal)
-        return;
+    bool kept = container->entry.terms.kept;
+    struct shm_request request = shm_request_new(SHM_ASK_STATUS);
+    struct shm_reply reply;
+    int fd = harness_connect();
+    REQUIRE(send(fd, &request, sizeof(request), 0) == sizeof(request));
+    uint64_t instance = container->entry.instance;
+    /* The reclaim would drop an unused container, which the caller goes on to use. */
+    container->entry.terms.kept = true;
     container_request_collection(container);
-    upkeep_reclaim(container);
-    container->trim_at = 0;
+    reclaim_ask(&broker, container);
+    container->trim.due_at = 0;
+    harness_settle();
+    REQUIRE(recv(fd, &reply, sizeof(reply), 0) == sizeof(reply) && reply.status == TSTAGE_OK);
+    close(fd);
+    if (container_by_instance(&broker, instance))
+        container->entry.terms.kept = kept;
 }
 
 void harness_reset(void)
 {
-    server_close(&broker);
     EACH_SAFELY (struct container, container, &broker.containers)
         container_free(container, true);
+    server_close(&broker, true);
     restore_poll_members(&restore, SHM_NEVER);
-    REQUIRE(broker.bytes_mapped == 0 && !growth_step(&broker));
+    REQUIRE(broker.bytes_mapped == 0 && TAILQ_EMPTY(&broker.tasks));
     REQUIRE(count_fds() == idle_fds);
 }

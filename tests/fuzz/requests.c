@@ -2,7 +2,7 @@
  * shared memory, and stray stores into them. All packets go through the broker's real sockets. */
 #include "harness.h"
 
-#include <shm/tuple.h>
+#include <shm/format.h>
 
 #include <string.h>
 #include <sys/socket.h>
@@ -61,6 +61,7 @@ static void send_request(struct client *client, uint32_t type, struct input *inp
         .pool = SHM_POOL_SMALL,
         .owner = SHM_NO_ID,
         .group = SHM_NO_ID,
+        .ring_line_bytes = shm_ring_line_bytes(),
     };
     snprintf(request.name, sizeof(request.name), "%s", names[choice % 4]);
     for (uint64_t changes = choice >> 6; changes > 0; changes--) {

@@ -3,6 +3,7 @@
 #include <shm/alloc.h>
 #include <shm/check.h>
 #include <shm/heap.h>
+#include <shm/sweep.h>
 
 #include <dirent.h>
 #include <stdio.h>
@@ -53,12 +54,23 @@ void container_list(struct shm_op *op, const struct shm_definition *definition,
 struct shm_text container_check(struct shm_op *op)
 {
     struct shm_text finding;
-    uint32_t held = 0;
-    REQUIRE(shm_freeze(op, &held) == SHM_OK);
-    enum shm_status status = shm_check(op, &finding);
-    shm_thaw(op, held);
+    struct shm_check *check = shm_check_new();
+    enum shm_status status;
+    REQUIRE(check);
+    while ((status = shm_check_some(op, check, &finding)) == SHM_UNFINISHED)
+        ;
+    shm_check_free(op, check);
     REQUIRE(status == (finding.text[0] ? SHM_DAMAGED : SHM_OK));
     return finding;
+}
+
+void container_sweep(struct shm_op *op)
+{
+    struct shm_sweep sweep = {.reach = SHM_SWEEP_ALL, .thorough = true};
+    enum shm_status status;
+    while ((status = shm_sweep(op, &sweep)) == SHM_UNFINISHED)
+        ;
+    REQUIRE(status == SHM_OK);
 }
 
 struct shm_tuple scalar_tuple(struct shm_op *op, int64_t value)

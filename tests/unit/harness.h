@@ -40,6 +40,7 @@ void container_list(struct shm_op *op, const struct shm_definition *definition,
                     struct shm_handle *object);
 /* The checker's finding; empty if all is well. */
 struct shm_text container_check(struct shm_op *op);
+void container_sweep(struct shm_op *op);
 
 /* A tuple of one int64 scalar. */
 struct shm_tuple scalar_tuple(struct shm_op *op, int64_t value);

@@ -5,6 +5,7 @@ unit_tests = {
   'alloc': [],
   'client': [tstage_dep],
   'harness': [],
+  'slices': [],
   'tables': [dpdk_ring_dep, cc.find_library('rte_ring')],
   'text': [],
   'txn': [],

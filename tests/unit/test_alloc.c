@@ -8,12 +8,6 @@
 
 #define REGION_BYTES (UINT64_C(32) << 20)
 
-static void sweep(struct shm_op *op)
-{
-    struct shm_sweep result;
-    REQUIRE(shm_sweep(op, SHM_SWEEP_ALL, &result) == SHM_OK);
-}
-
 static struct shm_block *allocate(struct shm_op *op, uint64_t bytes)
 {
     struct shm_block *block = NULL;
@@ -45,14 +39,14 @@ static void random_sizes_never_overlap_and_merge_back_into_one_block(void)
             memset(shm_block_payload(held[i]), (int)i, bytes[i]);
         }
         if (!held[i] || step % 1000 == 0) {
-            sweep(op);
+            container_sweep(op);
             CU_ASSERT_STRING_EQUAL(container_check(op).text, "");
         }
     }
     for (int i = 0; i < HELD; i++)
         if (held[i])
             shm_block_release(held[i]);
-    sweep(op);
+    container_sweep(op);
     CU_ASSERT(shm_region_is_empty(op->space, TEST_REGION));
 }
 
@@ -91,8 +85,7 @@ static void a_block_is_reused_only_after_its_last_holder(void)
     REQUIRE(allocate(op, 64) == block);
 
     shm_block_release(block);
-    sweep(op);
-    sweep(op);
+    container_sweep(op);
     CU_ASSERT(shm_region_is_empty(op->space, TEST_REGION));
 }
 
@@ -137,7 +130,7 @@ static void only_an_empty_region_is_retired(void)
     struct shm_block *block = allocate(op, 1 << 20);
     CU_ASSERT_FALSE(shm_region_retire(op->space, TEST_REGION));
     shm_block_release(block);
-    sweep(op);
+    container_sweep(op);
     CU_ASSERT(shm_region_retire(op->space, TEST_REGION));
     CU_ASSERT_PTR_NULL(allocate(op, 1 << 20));
 }

@@ -97,8 +97,8 @@ static void a_million_keys_come_out_in_order_and_leave_no_memory_behind(void)
         wrong += shm_map_pop(op, &table, &key, &read) != SHM_OK || key != i ||
                  release_scalar(&read) != ~i;
     }
-    struct shm_sweep swept;
-    CU_ASSERT(wrong == 0 && shm_sweep(op, SHM_SWEEP_ALL, &swept) == SHM_OK);
+    CU_ASSERT(wrong == 0);
+    container_sweep(op);
     CU_ASSERT(shm_region_is_empty(op->space, TEST_REGION));
 }
 

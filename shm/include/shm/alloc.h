@@ -20,19 +20,3 @@ static inline void shm_block_release(struct shm_block *block)
     shm_store_release(&block->owner, 0);
     SHM_CRASH_POINT("block.released");
 }
-
-struct shm_sweep {
-    uint64_t visited;
-    uint64_t freed;
-};
-
-/* A warm list is a short one that has been used since the last trim. */
-enum shm_sweep_reach {
-    SHM_SWEEP_ALL,
-    SHM_SWEEP_SPARING, /* leaves other lanes' warm lists */
-    SHM_SWEEP_TRIM,    /* leaves every warm list, and makes it cold */
-};
-
-/* Returns idle blocks from the lanes to the heaps, where they can serve any size. What a held lock
- * hides is skipped, and op->busy names the lock. */
-enum shm_status shm_sweep(struct shm_op *op, enum shm_sweep_reach reach, struct shm_sweep *result);

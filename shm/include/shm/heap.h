@@ -21,8 +21,12 @@ uint64_t shm_region_bytes_for(uint64_t units);
 void shm_region_format(struct shm_space *space, uint32_t number, uint64_t instance, uint32_t place);
 void shm_region_publish(struct shm_space *space, uint32_t number, uint32_t place, uint32_t pools);
 bool shm_region_is_empty(const struct shm_space *space, uint32_t number);
-/* Withdraws the region if it is empty and unlocked. Nobody touches its pages afterwards. */
+/* Withdraws the region if it is empty, unlocked and not being checked. Nobody touches its pages
+ * afterwards. */
 bool shm_region_retire(struct shm_space *space, uint32_t number);
+
+/* Takes a region's lock for one cut or free. False sets op->busy. */
+bool shm_heap_lock(struct shm_op *op, struct shm_region_entry *entry);
 
 /* Both are steps of the caller's transaction, which must end before it unlocks the region.
  * A cut block is ours; with no room, *out is NULL. */
@@ -33,8 +37,21 @@ enum shm_status shm_heap_free(struct shm_op *op, struct shm_block *block);
 /* Whether the region's bins suggest room. Reads without the lock, so it is only a hint. */
 bool shm_heap_may_fit(const struct shm_region_entry *entry, uint64_t units);
 
-/* Visits every block of a mapped region in order of address. Without the region's lock the walk
- * is still safe, but may end early with SHM_DAMAGED. */
-typedef void shm_block_visitor(struct shm_op *op, struct shm_block *block, void *context);
-enum shm_status shm_heap_walk(struct shm_op *op, uint32_t number, shm_block_visitor *visit,
-                              void *context);
+/* A walk through a mapped region in order of address, a few blocks at a time. The heap may change
+ * between calls, and a block that lasts throughout is still visited exactly once. */
+struct shm_walk {
+    uint32_t number;
+    void (*visit)(struct shm_op *op, struct shm_block *block, void *context);
+    void *context;
+    shm_ref next, visited_below; /* both start at 0 */
+};
+
+/* Goes on for `steps` blocks, and returns SHM_UNFINISHED until the end. It is safe on a heap that
+ * is changing, but may then take it for damaged. */
+enum shm_status shm_heap_walk(struct shm_op *op, struct shm_walk *walk, uint64_t steps);
+
+/* For the broker: goes on for one stretch, while no new cut or free can begin. It does not wait for
+ * one that is under way, whose process may be stopped. That is safe, because the sizes chain the
+ * blocks at every step of one cut or free, and only a later cut could overwrite a header.
+ * SHM_BUSY: that update moved while we looked; call again. */
+enum shm_status shm_heap_survey(struct shm_op *op, struct shm_walk *walk);

@@ -1,5 +1,5 @@
-/* What a region holds. Any change here, or to a struct in another shm header that lives in a
- * region, needs a new SHM_LAYOUT_VERSION and a migration: region files outlive the broker.
+/* What a region holds. Region files outlive the broker, so format.h says how this, and every struct
+ * of another shm header that lives in a region, may change.
  *
  * A region is a header and then a heap of blocks. A container's first region has the root between
  * the two. Every client may write all of it, so the broker checks each value that it reads. */
@@ -11,7 +11,7 @@
 #include <tstage.h>
 
 #define SHM_MAGIC UINT64_C(0x000a656761747374) /* "tstage\n" */
-#define SHM_LAYOUT_VERSION 1
+#define SHM_LAYOUT_VERSION 2
 
 #define SHM_ROOT_REGION 1
 #define SHM_REGIONS 1024 /* a region's index in the root is its number modulo this */
@@ -69,12 +69,17 @@ enum shm_block_kind {
 };
 
 /* A block's owner is nobody (0), a client id, or one of these. */
-#define SHM_OWNER_TAKEN (UINT64_C(1) << 32)    /* with a client id: the head of a tuple it got */
 #define SHM_OWNER_HEAP (UINT64_C(1) << 60)     /* free, in one of its region's bins */
 #define SHM_OWNER_BLOCK (UINT64_C(2) << 60)    /* more cells for another block */
 #define SHM_OWNER_CONTENTS (UINT64_C(3) << 60) /* with an object id: until that is destroyed */
 #define SHM_OWNER_OBJECT (UINT64_C(4) << 60)   /* with an object id: until that is closed too */
 #define SHM_OWNER_TAG (UINT64_C(15) << 60)
+
+/* Above a client id: the block is part of a tuple that the client got. The parts of one tuple share
+ * a serial, so that the tuple counts once if it is lost. A part that came alone has serial 0. */
+#define SHM_OWNER_TAKEN (UINT64_C(1) << 32)
+#define SHM_OWNER_SERIAL_SHIFT 33
+#define SHM_OWNER_SERIALS (UINT64_C(1) << 27)
 
 /* A hold that is not ownership: 0, or the holder's slot, with SHM_CELL_VIEW if it only keeps the
  * memory from being reused and does not stop the owner from writing. */
@@ -82,6 +87,7 @@ typedef _Atomic uint16_t shm_cell;
 #define SHM_CELL_VIEW 0x8000
 
 /* Invariant: a block is in a bin of its region (owner HEAP) or in the list of one lane.
+ *            `self` is the block's reference while a block begins here, and is cleared by a merge.
  * Idle:      no owner and no cell set. Only the holder of its lane may then reuse or free it, so
  *            letting go of a block is a single store, and repeating that for the dead is harmless.
  * Writers:   the owner; for an object's block, whoever holds the object's lock. Only they set
@@ -132,6 +138,7 @@ struct shm_region_header {
  * Commit: the store of `live`. The broker clears it only under the lock, for an empty heap. */
 struct shm_region_entry {
     _Alignas(SHM_LINE) struct shm_lock lock;
+    struct shm_lock survey_lock; /* the broker's; see shm_heap_survey() */
     shm_word number; /* stays when the region is retired, so that it is not given again */
     shm_word live;
     shm_word place;
@@ -190,18 +197,28 @@ enum shm_wait_reason {
     SHM_WAIT_LOCK,
     SHM_WAIT_MEMORY,
     SHM_WAIT_PRODUCER,
+    SHM_WAIT_CHECK, /* no sleep: a check is reading the regions; see pause.h */
     SHM_WAIT_REASONS
 };
 
 /* A sleeping call; see waits.h. Its client claims it by `client` and publishes it by `reason`. */
 struct shm_wait {
-    shm_word client;
+    _Atomic uint32_t client;
+    _Atomic uint32_t passed_over; /* a mutex waiter that did not come for its turn */
     shm_word reason;
     shm_word object;
     shm_word key; /* or a ticket for a mutex */
     shm_word since;
-    shm_word passed_over; /* a mutex waiter that did not come for its turn */
 };
+
+/* Writer: the broker, when it creates or migrates the container. See format.h. */
+struct shm_format {
+    shm_word compatible_features;
+    shm_word incompatible_features;
+    shm_word ring_line_bytes;
+};
+
+#define SHM_SPARE_WORDS 8189
 
 struct shm_root {
     struct shm_region_header region;
@@ -210,10 +227,12 @@ struct shm_root {
     shm_word region_limit;               /* above the index of every live region */
     shm_word wait_limit;                 /* above the index of every wait */
     struct shm_event released;           /* notified only while an allocation sleeps on it */
+    shm_word pause_ends;                 /* 0, or when a check's pause runs out; see pause.h */
+    struct shm_event resumed;
 
     /* Written by the broker alone. */
     _Alignas(SHM_LINE) shm_word regions_added;
-    shm_word growth_progress; /* moves while the broker fills any new region */
+    shm_word task_progress; /* moves while the broker works on a client's request */
     shm_word object_serial;
     shm_word clients_died;
     shm_word tuples_lost;
@@ -224,6 +243,12 @@ struct shm_root {
     struct shm_slot slots[SHM_SLOTS];
     shm_word objects[SHM_OBJECTS]; /* an object's index is its id modulo SHM_OBJECTS */
     struct shm_wait waits[SHM_WAITS];
+
+    struct shm_format format;
+    shm_word spare[SHM_SPARE_WORDS]; /* zero; a new field takes its room from the front */
+
     struct shm_lane lanes[SHM_LANES];
 };
-_Static_assert(sizeof(struct shm_root) == 1382592, "layout changed");
+_Static_assert(sizeof(struct shm_root) == 1382592 && offsetof(struct shm_root, lanes) == 723136 &&
+                   offsetof(struct shm_root, waits) == 329920,
+               "layout changed");

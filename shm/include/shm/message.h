@@ -3,7 +3,7 @@
 
 #include <shm/definition.h>
 
-#define SHM_PROTOCOL_VERSION 1
+#define SHM_PROTOCOL_VERSION 2
 #define SHM_MESSAGE_FDS 2
 #define SHM_NO_ID UINT32_MAX
 #define SHM_PARTING_SERIAL 0 /* of a refusal with which the broker hangs up, whatever was asked */
@@ -52,6 +52,8 @@ struct shm_request {
     uint32_t first_serial; /* if this repeats a request that an earlier broker did not answer */
     char name[TSTAGE_MAX_NAME + 1];   /* of an object or container; an empty one is not given */
     char gpu_device[SHM_DEVICE_TEXT]; /* for reports: an attaching client's, if that names a GPU */
+    uint32_t features; /* the incompatible ones that the client knows; see format.h */
+    uint32_t ring_line_bytes;
 };
 
 struct shm_reply {
@@ -67,13 +69,15 @@ struct shm_reply {
     char container[SHM_MAX_CONTAINER_NAME + 4];
 };
 
+/* A request that says which protocol and format this release speaks. */
+struct shm_request shm_request_new(enum shm_request_type type);
+
 /* NULL if `length` bytes are a well-formed request, and otherwise what is wrong with them. */
 const char *shm_request_problem(const struct shm_request *request, size_t length);
 
 /* A private broker writes one of these to its starter's pipe, and then its socket or its excuse. */
 enum {
     SHM_STARTED = '=',
-    SHM_STARTED_IN_OWN_FOLDER = '+',
     SHM_NOT_STARTED = '-'
 };
 

@@ -19,6 +19,8 @@ enum shm_status {
     SHM_BUSY,       /* `busy` is held */
     SHM_UNMAPPED,   /* region `missing` is not mapped here */
     SHM_UNIMPORTED, /* region `missing` is a GPU's, and its allocation is not mapped here */
+    SHM_PAUSED,     /* a check has paused updates, until `event` moves or `retry_at` */
+    SHM_UNFINISHED, /* it has done a part, and wants to go on from `retry_at` */
     SHM_NO_MEMORY,  /* no region has room for `want` */
 
     /* Final. */
@@ -127,6 +129,12 @@ static inline enum shm_status shm_busy(struct shm_op *op, struct shm_lock *lock)
 {
     op->busy = lock;
     return SHM_BUSY;
+}
+
+static inline enum shm_status shm_unfinished(struct shm_op *op, int64_t retry_at)
+{
+    op->retry_at = retry_at;
+    return SHM_UNFINISHED;
 }
 
 /* Call this before the last look at the condition, or under the lock that guards the condition. */

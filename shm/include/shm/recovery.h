@@ -19,8 +19,10 @@ struct shm_collector {
     /* Whether an object's id, tagged SHM_OWNER_CONTENTS or SHM_OWNER_OBJECT, is owner no more. */
     bool (*is_gone)(void *context, uint64_t owner);
     void *context;
+    uint64_t collected;   /* blocks */
+    uint8_t *lost_tuples; /* a bit for each serial that has been counted; the caller frees it */
 };
 
-/* 3. For each region: lets go of every block and cell that a dead client or a gone object holds. */
-enum shm_status shm_collect(struct shm_op *op, uint32_t number,
-                            const struct shm_collector *collector);
+/* 3. For each block of a survey (heap.h): lets go of it, and of its cells, if a dead client or a
+ * gone object holds them. */
+void shm_collect(struct shm_op *op, struct shm_block *block, struct shm_collector *collector);

@@ -13,7 +13,8 @@ struct shm_mapping {
 
 struct shm_space {
     struct shm_root *root;
-    uint32_t client; /* this process's id */
+    uint32_t client;               /* this process's id */
+    _Atomic uint32_t tuples_taken; /* the source of serials; see SHM_OWNER_TAKEN */
     struct shm_mapping mappings[SHM_REGIONS];
 };
 
@@ -23,7 +24,12 @@ void *shm_region_mmap(int fd, uint64_t bytes);
 /* One thread at a time adds and removes regions, while any may follow references. That is safe
  * because only a retired region is removed, and nothing refers into one. */
 void shm_space_add(struct shm_space *space, uint32_t number, void *base, uint64_t bytes);
+/* Forgets a region and leaves it mapped. False if there was none. */
+bool shm_space_remove(struct shm_space *space, uint32_t index);
 void shm_space_unmap(struct shm_space *space, uint32_t index);
+
+/* More than there can be blocks. It bounds a walk along links that may be garbage. */
+uint64_t shm_space_units(const struct shm_space *space);
 
 static inline const struct shm_mapping *shm_space_find(const struct shm_space *space,
                                                        uint32_t number)

@@ -37,6 +37,16 @@ static inline uint32_t shm_lock_holder(const struct shm_lock *lock)
     return atomic_load_explicit(&lock->word, memory_order_acquire) & ~SHM_LOCK_SLEEPERS;
 }
 
+/* Returns the holder, and makes whoever takes the lock after that one see our earlier stores. */
+static inline uint32_t shm_lock_publish(struct shm_lock *lock)
+{
+    /* [lock] a read-modify-write, so the next shm_lock_try() acquires what this releases. */
+    return atomic_fetch_or(&lock->word, 0) & ~SHM_LOCK_SLEEPERS;
+}
+
+/* The holder, unless it lets go within about the time that an update takes; then 0. */
+uint32_t shm_lock_lasting_holder(const struct shm_lock *lock);
+
 bool shm_lock_spin(struct shm_lock *lock, uint32_t client);
 
 /* Gives up after about as long as another's update takes. */

@@ -11,7 +11,7 @@
  * Death takes no executed store back, so the order of the stores is all that matters. */
 #pragma once
 
-#include <shm/op.h>
+#include <shm/pause.h>
 
 /* In the low bits of a step's location. */
 enum shm_step_kind {
@@ -35,18 +35,28 @@ static inline struct shm_lane *shm_usual_lane(const struct shm_op *op)
 /* Takes any other lane, which becomes the thread's usual one. */
 enum shm_status shm_lane_find(struct shm_op *op);
 
+static inline void shm_lane_leave(struct shm_op *op)
+{
+    shm_unlock(&op->lane->lock);
+}
+
+/* Follows the taking of op->lane's lock, and gives that back unless updates may be made. */
+static inline enum shm_status shm_lane_admit(struct shm_op *op)
+{
+    /* [pause] Relaxed: the lane's lock orders it. Pairs with shm_pause_begin(). */
+    if (USUALLY(!shm_load(&op->space->root->pause_ends)) || shm_pause_obey(op) == SHM_OK)
+        return SHM_OK;
+    shm_lane_leave(op);
+    return SHM_PAUSED;
+}
+
 static inline enum shm_status shm_lane_enter(struct shm_op *op)
 {
     op->lane = shm_usual_lane(op);
     enum shm_status status =
         shm_lock_try(&op->lane->lock, op->space->client) ? SHM_OK : shm_lane_find(op);
     SHM_CRASH_POINT("lane.entered");
-    return status;
-}
-
-static inline void shm_lane_leave(struct shm_op *op)
-{
-    shm_unlock(&op->lane->lock);
+    return status == SHM_OK ? shm_lane_admit(op) : status;
 }
 
 /* An `anchor` is the `self` of the block or region header in which `field` lies. */

@@ -1,0 +1,294 @@
+#include "region_job.h"
+#include "gpu.h"
+#include "host.h"
+#include "log.h"
+
+#include <shm/heap.h>
+
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#define GRANULE (2 * MIB)
+#define LARGEST_STEP (1024 * MIB)
+#define SMALLEST_LARGE_STEP (8 * MIB)
+
+static uint64_t room_under(uint64_t limit, uint64_t used)
+{
+    return limit > used ? limit - used : 0;
+}
+
+static uint64_t quota_room(const struct container *container)
+{
+    return container->entry.terms.quota
+               ? room_under(container->entry.terms.quota, container->bytes_mapped)
+               : UINT64_MAX;
+}
+
+static uint64_t room_for(const struct container *container)
+{
+    return shm_min(quota_room(container), room_under(container->broker->options.max_memory,
+                                                     container->broker->bytes_mapped));
+}
+
+static uint64_t tight_bytes(const struct region_job *job, uint64_t granule)
+{
+    return shm_round_up(job->units ? shm_region_bytes_for(job->units) : sizeof(struct shm_root),
+                        granule);
+}
+
+/* A quarter of what the pool has already, in whole blocks of the size that is wanted now. */
+static uint64_t roomy_bytes(const struct region_job *job, uint64_t granule)
+{
+    uint64_t pool_bytes = 0;
+    const struct region *region;
+    TAILQ_FOREACH (region, &job->container->regions, link)
+        if (region->pools & job->pool && region->place == job->place)
+            pool_bytes += region->bytes;
+    uint64_t step = shm_max(pool_bytes / 4, job->pool == SHM_POOL_LARGE ? SMALLEST_LARGE_STEP : 0);
+    step = shm_min(shm_min(step, LARGEST_STEP), room_for(job->container) / 2);
+    uint64_t blocks = job->units ? step / (job->units * SHM_UNIT) : 0;
+    return blocks > 1 ? shm_round_up(shm_region_bytes_for(blocks * job->units), granule)
+                      : tight_bytes(job, granule);
+}
+
+static uint32_t unused_number(const struct container *container)
+{
+    for (uint32_t index = SHM_ROOT_REGION; index < SHM_REGIONS; index++) {
+        uint32_t last = container->last_number[index];
+        uint32_t number = last ? last + SHM_REGIONS : index;
+        if (atomic_load(&container->space.mappings[index].number) || number > SHM_MAX_REGION_NUMBER)
+            continue;
+        const struct region *rival = TAILQ_FIRST(&container->unfinished_regions);
+        while (rival && rival->number % SHM_REGIONS != index)
+            rival = TAILQ_NEXT(rival, link);
+        if (!rival)
+            return number;
+    }
+    return 0;
+}
+
+bool region_job_may_use(const struct broker *broker, bool hugetlb)
+{
+    if (broker->options.store)
+        return hugetlb == broker->store.is_hugetlb;
+    return broker->options.pages != (hugetlb ? PAGES_NORMAL : PAGES_HUGE);
+}
+
+static struct shm_text *new_obstacle(struct region_job *job)
+{
+    job->obstacle.text[0] = '\0';
+    return &job->obstacle;
+}
+
+static bool within_limits(struct region_job *job, uint64_t bytes)
+{
+    const struct container *container = job->container;
+    struct shm_text by_others = {""};
+    if (container->broker->bytes_mapped > container->bytes_mapped)
+        shm_text_add(
+            &by_others, " (%s of it by other containers)",
+            shm_bytes_text(container->broker->bytes_mapped - container->bytes_mapped).text);
+    if (bytes > quota_room(container) && !job->units)
+        shm_text_add(new_obstacle(job), "it needs %s and its quota is %s; give it a larger quota",
+                     shm_bytes_text(bytes).text, shm_bytes_text(container->entry.terms.quota).text);
+    else if (bytes > quota_room(container))
+        shm_text_add(new_obstacle(job),
+                     "its quota is %s, of which %s is mapped; release tensors, or create it with a "
+                     "larger quota",
+                     shm_bytes_text(container->entry.terms.quota).text,
+                     shm_bytes_text(container->bytes_mapped).text);
+    else if (bytes > room_for(container))
+        shm_text_add(new_obstacle(job),
+                     "the broker's --max-memory is %s (%" PRIu64
+                     " bytes), of which %s is mapped%s; release tensors, or raise it",
+                     shm_bytes_text(container->broker->options.max_memory).text,
+                     container->broker->options.max_memory,
+                     shm_bytes_text(container->broker->bytes_mapped).text, by_others.text);
+    else if (!unused_number(container))
+        shm_text_add(new_obstacle(job),
+                     "it has %d regions, which is the most it can; release tensors",
+                     SHM_REGIONS - 1);
+    else
+        return true;
+    return false;
+}
+
+/* Past a cgroup's limit, populating does not fail: it gets somebody killed. */
+static bool within_headroom(struct region_job *job, uint64_t bytes)
+{
+    const char *limited_by;
+    uint64_t headroom = host_headroom(shm_place_node(job->place), &limited_by);
+    if (bytes > headroom)
+        shm_text_add(new_obstacle(job), "%s has only %s to spare; free some memory there",
+                     limited_by, shm_bytes_text(headroom).text);
+    return bytes <= headroom;
+}
+
+static void explain_failure(struct region_job *job, bool hugetlb, uint64_t bytes, int cause)
+{
+    struct shm_text *obstacle = new_obstacle(job);
+    uint64_t page = job->container->broker->options.huge_page_size;
+    int node = shm_place_node(job->place);
+    uint64_t free_pages = host_free_huge_pages(page, node);
+    struct rlimit file_size;
+    bool no_pages = cause == ENOMEM || cause == EFAULT || cause == ENOSPC || cause == EXDEV;
+    if (hugetlb && no_pages && free_pages < bytes / page)
+        shm_text_add(obstacle,
+                     "it needs %" PRIu64 " hugetlb pages of %s and %" PRIu64
+                     " are free; reserve more with `%s`",
+                     bytes / page, shm_bytes_text(page).text, free_pages,
+                     host_reserve_command(page, node, bytes / page - free_pages).text);
+    else if (cause == EXDEV)
+        shm_text_add(obstacle,
+                     "its pages did not land on node %d; if seccomp denies mbind, give the broker "
+                     "CAP_SYS_NICE",
+                     node);
+    else if (hugetlb && no_pages)
+        shm_text_add(obstacle,
+                     "%" PRIu64 " hugetlb pages are free but the broker may not have them; raise "
+                     "the hugetlb limit of its cgroup or mount, or widen its cpuset",
+                     free_pages);
+    else if (cause == EFBIG && getrlimit(RLIMIT_FSIZE, &file_size) == 0)
+        shm_text_add(obstacle,
+                     "a region of %s is a file in memory, and the broker's limit on a file's size "
+                     "is %s; raise ulimit -f",
+                     shm_bytes_text(bytes).text, shm_bytes_text(file_size.rlim_cur).text);
+    else if (no_pages && job->container->broker->options.store)
+        shm_text_add(obstacle, "the --hugetlbfs folder is full; mount it with a larger size");
+    else
+        shm_text_add(obstacle, "the kernel refused a region of %s: %s", shm_bytes_text(bytes).text,
+                     strerror(cause));
+}
+
+/* Each kind of disappointment is said once. */
+static void notice_pages(const struct region_job *job)
+{
+    static bool said_normal, said_fallback;
+    const struct region *region = job->region;
+    if (job->container->broker->options.pages != PAGES_AUTO || region->kind == PAGE_HUGETLB ||
+        region->on_gpu)
+        return;
+    if (region->kind == PAGE_NORMAL && !said_normal) {
+        said_normal = true;
+        note(
+            "using %s pages, since no huge ones are on offer; `tstage doctor` says how to get them",
+            shm_bytes_text(region->page_size).text);
+    } else if (!said_fallback && job->obstacle.text[0] &&
+               host_free_huge_pages(job->container->broker->options.huge_page_size,
+                                    DEVICE_NO_NODE) > 0) {
+        said_fallback = true;
+        note("not using hugetlb pages for a region: %s", job->obstacle.text);
+    }
+}
+
+void region_job_abandon(struct region_job *job)
+{
+    if (job->region)
+        region_free(job->container, job->region, true);
+    job->awaits_discards = true;
+    job->region = NULL;
+}
+
+static void try_to_begin_on_gpu(struct region_job *job)
+{
+    struct region_plan plan = {
+        .number = unused_number(job->container),
+        .place = job->place,
+        .pools = SHM_POOL_ANY,
+        .bytes =
+            gpu_model_bytes(job->container, job->place, job->units, job->attempt == SHARED_ROOMY),
+    };
+    if (job->attempt < SHARED_ROOMY || !within_limits(job, plan.bytes))
+        return;
+    int cause = region_begin(job->container, &plan, &job->region);
+    if (cause)
+        explain_failure(job, false, plan.bytes, cause);
+    else if (!gpu_back_region(job->container, job->region, new_obstacle(job)))
+        region_job_abandon(job);
+}
+
+static void try_to_begin(struct region_job *job)
+{
+    bool hugetlb = job->attempt <= HUGETLB_TIGHT;
+    bool roomy = job->attempt == HUGETLB_ROOMY || job->attempt == SHARED_ROOMY;
+    uint64_t granule = hugetlb ? job->container->broker->options.huge_page_size : GRANULE;
+    struct region_plan plan = {
+        .number = unused_number(job->container),
+        .place = job->place,
+        .pools = granule > GRANULE ? SHM_POOL_ANY : job->pool,
+        .hugetlb = hugetlb,
+        .bytes = roomy ? roomy_bytes(job, granule) : tight_bytes(job, granule),
+    };
+    if (!region_job_may_use(job->container->broker, hugetlb) ||
+        (roomy && plan.bytes == tight_bytes(job, granule)) || !within_limits(job, plan.bytes) ||
+        !(hugetlb || within_headroom(job, plan.bytes)))
+        return;
+    /* Reservations know nothing of nodes, so this would fail only after clearing every free page.
+     */
+    bool doomed =
+        hugetlb && host_node_lacks_huge_pages(granule, shm_place_node(job->place), plan.bytes);
+    int cause = doomed ? ENOMEM : region_begin(job->container, &plan, &job->region);
+    if (cause)
+        explain_failure(job, hugetlb, plan.bytes, cause);
+}
+
+/* Fills the region for a slice. True once it has been committed. */
+static bool fill(struct region_job *job)
+{
+    struct region *region = job->region;
+    bool hugetlb = region->kind == PAGE_HUGETLB;
+    if (region->filled > 0 && !hugetlb && !within_headroom(job, region->bytes - region->filled)) {
+        region_job_abandon(job);
+        return false;
+    }
+    int cause;
+    do
+        cause = region_fill_some(job->container, region);
+    while (!cause && region->filled < region->bytes &&
+           !loop_slice_is_over(&job->container->broker->loop));
+    if (!cause && region->filled < region->bytes)
+        return false;
+    if (!cause && job->units)
+        job->container->last_number[region->number % SHM_REGIONS] = region->number;
+    cause = cause ? cause : region_commit(job->container, region);
+    if (cause) {
+        uint64_t bytes = region->bytes;
+        region_job_abandon(job);
+        explain_failure(job, hugetlb, bytes, cause);
+        return false;
+    }
+    notice_pages(job);
+    job->region = NULL;
+    return true;
+}
+
+enum region_job_state region_job_advance(struct region_job *job)
+{
+    while (!job->region) {
+        if (job->awaits_discards && regions_discard_some(job->container->broker))
+            return REGION_JOB_BUSY;
+        job->awaits_discards = false;
+        if (job->attempt == EXHAUSTED)
+            return REGION_JOB_FAILED;
+        (shm_place_is_gpu(job->place) ? try_to_begin_on_gpu : try_to_begin)(job);
+        job->attempt++;
+    }
+    return fill(job) ? REGION_JOB_DONE : REGION_JOB_BUSY;
+}
+
+uint64_t region_job_least_bytes(const struct region_job *job)
+{
+    return tight_bytes(job, GRANULE);
+}
+
+uint64_t region_job_usual_bytes(const struct region_job *job)
+{
+    return roomy_bytes(job, GRANULE);
+}
+
+bool region_job_exceeds_quota(const struct region_job *job)
+{
+    return region_job_least_bytes(job) > quota_room(job->container);
+}

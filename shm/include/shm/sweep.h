@@ -1,0 +1,32 @@
+/* Returns idle blocks from the lanes' lists to the heaps, where they merge and can serve any size.
+ */
+#pragma once
+
+#include <shm/op.h>
+
+/* A warm list is a short one that has been used since the last trim. */
+enum shm_sweep_reach {
+    SHM_SWEEP_ALL,
+    SHM_SWEEP_SPARING, /* leaves other lanes' warm lists */
+    SHM_SWEEP_TRIM,    /* leaves every warm list, and makes it cold */
+};
+
+/* All but the first two fields start at zero. */
+struct shm_sweep {
+    enum shm_sweep_reach reach;
+    /* Otherwise it leaves a list after a stretch with few idle blocks, and so costs about what it
+     * frees. The next sweep of that list goes on from there. */
+    bool thorough;
+
+    uint64_t visited;
+    uint64_t freed;
+    struct shm_lock *obstacle; /* a held lock behind which blocks were skipped, or NULL */
+
+    uint32_t list;      /* among those of all lanes */
+    uint64_t unvisited; /* in that list; 0 before it has been begun */
+    bool let_go_of_extensions, is_second_round;
+};
+
+/* Does about one stretch, and returns SHM_UNFINISHED until the end. After a status that asks for
+ * another try, it goes on where it was. */
+enum shm_status shm_sweep(struct shm_op *op, struct shm_sweep *sweep);
