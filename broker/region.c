@@ -19,7 +19,7 @@
 #endif
 
 #define TRANSPARENT_PAGE (2 * MIB)
-#define PAGES_STEP (4 * MIB) /* filled or given back in about a slice */
+#define PAGES_STEP (2 * MIB) /* the first touch of these can take a virtual machine 4 ms */
 
 static uint64_t base_page_size(void)
 {
