@@ -324,6 +324,9 @@ static void print_container_heading(const struct page *page)
                   number_at(container, "clients_died"), number_at(container, "tuples_lost"));
     if (flag_at(container, "damaged"))
         text_line(page->out, page->columns, "  DAMAGED: remove it with 'tstage rm container'");
+    if (flag_at(container, "outdated"))
+        text_line(page->out, page->columns,
+                  "  OUTDATED: unavailable until the clients of an older release have left");
 }
 
 static void print_container(const struct page *page)

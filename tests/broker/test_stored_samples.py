@@ -97,6 +97,8 @@ def test_files_of_an_older_release_are_untouched_until_its_clients_have_left(
             assert daemon.ask(Ask.REMOVE_CONTAINER, "sample").status == Status.UNAVAILABLE
             entry = daemon.container("sample")
             assert (entry["outdated"], entry["damaged"]) == (True, False)
+            shown = subprocess.check_output(["tstage", "status", "--socket", daemon.socket])
+            assert b"OUTDATED" in shown
             assert daemon.end() == 0
             assert fingerprint(store.iterdir()) == before
         assert_works(daemon.start().connect("neighbour"))

@@ -63,6 +63,7 @@ def search(tmp_path_factory):
         ("queue", TWO_CONSUMERS_DRAINING),
         ("queue", TWO_CONSUMERS_WAITING),
         ("mutex", ""),
+        ("pause", ""),
     ],
 )
 def test_no_interleaving_breaks_a_promise(search, model, scenario):
@@ -89,6 +90,9 @@ def test_no_interleaving_breaks_a_promise(search, model, scenario):
         ("mutex", "", "NO_FLAG_FOR_THE_REST"),
         ("mutex", "", "SILENT_WITHDRAWAL"),
         ("mutex", "", "NO_WAKE_AFTER_DEATH"),
+        ("pause", "", "PAUSE_READ_BEFORE_LANE"),
+        ("pause", "", "NO_WAIT_FOR_LANES"),
+        ("pause", "", "NO_LOOK_AT_PAUSE_AFTERWARDS"),
     ],
 )
 def test_a_flaw_is_caught(search, model, scenario, flaw):
