@@ -114,8 +114,8 @@ static bool collects_at_once(struct container *container)
            !survey_has_more_to_collect(container) && !container_is_damaged(container);
 }
 
-/* Takes back what is only cached: from this container, and from all unless its quota is the limit.
- */
+/* Takes back what is only cached: from this container, and from all unless its quota is
+ * the limit. */
 static void begin_reclaiming(struct growth *growth)
 {
     struct container *container = growth->job.container;

@@ -20,8 +20,7 @@ struct member {
     int64_t attached_at;
     bool shut_down;
     uint64_t newly_opened; /* by its latest open or create, unless it had that open already */
-    /* The indices of the objects that it has ever opened, so that its departure visits no others.
-     */
+    /* The indices of the objects that it has opened, so that its departure visits no others. */
     uint64_t opened[SHM_OBJECTS / 64];
     struct usage usage;
     TAILQ_ENTRY(member) link;

@@ -33,7 +33,6 @@ struct region {
     TAILQ_ENTRY(region) link;
 };
 
-/* region.c */
 struct region_plan {
     uint32_t number;
     uint32_t place;
@@ -52,8 +51,7 @@ int region_commit(struct container *container, struct region *region);
 /* Takes the descriptor. Reads the pages, to observe them, and changes nothing. */
 int region_adopt(struct container *container, uint32_t number, int fd, uint64_t bytes);
 struct region *region_find(const struct container *container, uint32_t number);
-/* With `erase` its file and pages go too, and what the present slice leaves of that is a discard.
- */
+/* With `erase` its file and pages go too. If the slice ends first, it becomes a discard. */
 void region_free(struct container *container, struct region *region, bool erase);
 /* Gives back pages until the slice is over. True if some are left. */
 bool regions_discard_some(struct broker *broker);

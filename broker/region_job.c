@@ -225,8 +225,8 @@ static void try_to_begin(struct region_job *job)
         (roomy && plan.bytes == tight_bytes(job, granule)) || !within_limits(job, plan.bytes) ||
         !(hugetlb || within_headroom(job, plan.bytes)))
         return;
-    /* Reservations know nothing of nodes, so this would fail only after clearing every free page.
-     */
+    /* Reservations know nothing of nodes, so this would fail only after clearing every
+     * free page. */
     bool doomed =
         hugetlb && host_node_lacks_huge_pages(granule, shm_place_node(job->place), plan.bytes);
     int cause = doomed ? ENOMEM : region_begin(job->container, &plan, &job->region);

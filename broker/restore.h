@@ -6,8 +6,8 @@
 
 struct restore {
     struct broker *broker;
-    int shortage; /* an errno that says nothing about the files, so no container is refused for it
-                   */
+    /* An errno that says nothing about the files, so no container is refused for it. */
+    int shortage;
     struct watch closes;
     int64_t poll_at;
 };

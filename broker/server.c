@@ -20,8 +20,8 @@ static void reject(struct connection *connection, const struct shm_request *requ
            "the broker, tstaged " TSTAGE_VERSION ", refused a message: %s", problem);
     connection_reply(connection, request->serial, &answer);
 
-    /* A member may still be writing to its buffers, so it is reaped only once it has really gone.
-     */
+    /* A member may still be writing to its buffers, so it is reaped only once it has
+     * really gone. */
     if (connection->member) {
         connection->ignored = true;
         watch_only_hangup(&connection->socket);

@@ -13,8 +13,8 @@
 #define ITEMS_AT_ONCE 64
 #define WRITE_STEP MIB
 
-/* The document's text is made in parts, which grow side by side. All but the first are its lists.
- */
+/* The document's text is made in parts, which grow side by side. All but the first are
+ * its lists. */
 enum part {
     HEAD,
     CONTAINERS,

@@ -8,8 +8,8 @@
 #define TRIM_TICK (TRIM_INTERVAL / 8)
 #define TRIMS_BEFORE_DROP 3
 
-/* With no sign that it will pay, a thorough sweep waits this many times as long as the last took.
- */
+/* With no sign that it will pay, a thorough sweep waits this many times as long as the
+ * last took. */
 #define TRIM_REST_FACTOR 500
 #define RECLAIM_REST_FACTOR 20
 
@@ -42,8 +42,9 @@ static bool should_be_thorough(struct container *container, uint64_t tuples)
 {
     struct trim *trim = &container->trim;
     bool is_growing = container->bytes_mapped > trim->bytes_mapped;
+    uint64_t fall = trim->most_tuples - shm_min(tuples, trim->most_tuples);
     trim->much_is_idle |=
-        tuples < trim->most_tuples - trim->most_tuples / 64 || (trim->has_grown && !is_growing);
+        fall > SHM_STRETCH + trim->most_tuples / 64 || (trim->has_grown && !is_growing);
     trim->has_grown = is_growing;
     trim->bytes_mapped = container->bytes_mapped;
     int64_t rest =

@@ -32,8 +32,8 @@ struct tstage_lock {
 void object_lock_naming(tstage_client *client);
 void object_unreference(tstage_object *object);
 void object_unopen(tstage_object *object);
-/* Ends a closed client's part in the object. A call that may have added it repeats this as it ends.
- */
+/* Ends a closed client's part in the object. A call that may have added it repeats this as
+ * it ends. */
 void object_withdraw_if_closed(const tstage_object *object);
 
 static inline void object_leave(tstage_object *object)

@@ -1,5 +1,4 @@
-/* Where a call sleeps, always with no lock held. Each function returns TSTAGE_OK for "try again".
- */
+/* Where a call sleeps, always with no lock held. TSTAGE_OK from these means "try again". */
 #pragma once
 
 #include "call.h"

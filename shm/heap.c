@@ -5,8 +5,8 @@
 /* A bin's blocks differ in size by up to a quarter. After this many too small, the next serves. */
 #define BIN_SEARCH_LIMIT 64
 
-/* How many blocks ahead a walk prefetches. It guesses that they have the size of the present one.
- */
+/* How many blocks ahead a walk prefetches. It guesses that they have the size of the
+ * present one. */
 #define WALK_LOOKAHEAD 16
 
 /* A region's heap, with bounds that come from private memory. */
@@ -125,8 +125,8 @@ static struct shm_block *heap_block(struct shm_op *op, const struct heap *heap, 
                                     uint64_t *units)
 {
     struct shm_block *block = ref >= heap->start && ref < heap->end ? shm_block_at(op, ref) : NULL;
-    /* Acquire, for a survey beside a cut: a block's new size comes after the header that follows.
-     */
+    /* Acquire, for a survey beside a cut: a block's new size comes after the header
+     * that follows. */
     *units = block ? shm_load_acquire(&block->units) : 0;
     if (*units > 0 && *units <= (heap->end - ref) / SHM_UNIT)
         return block;
@@ -310,8 +310,8 @@ bool shm_heap_lock(struct shm_op *op, struct shm_region_entry *entry)
     return false;
 }
 
-/* Unless `at_rest`, one cut or free may be under way, so blocks may disagree with their neighbours.
- */
+/* Unless `at_rest`, one cut or free may be under way, so blocks may disagree with
+ * their neighbours. */
 static enum shm_status walk_heap(struct shm_op *op, struct shm_walk *walk, uint64_t steps,
                                  bool at_rest)
 {

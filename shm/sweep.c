@@ -87,6 +87,13 @@ static enum shm_status sweep_stretch(struct shm_op *op, struct shm_class *list,
     return SHM_OK;
 }
 
+/* A few idle blocks are worth a longer search if they are large: one stretch for each 4 KiB of a
+ * block. Classes double every four, and class 12 has blocks of 4 KiB. */
+static uint64_t poor_stretches_allowed(ptrdiff_t size_class)
+{
+    return size_class < 12 ? 1 : UINT64_C(1) << (size_class - 12) / 4;
+}
+
 /* Leaves sweep->unvisited at 0 when it is done with the list. */
 static enum shm_status sweep_list(struct shm_op *op, struct shm_lane *lane, struct shm_class *list,
                                   struct shm_sweep *sweep)
@@ -97,6 +104,7 @@ static enum shm_status sweep_list(struct shm_op *op, struct shm_lane *lane, stru
                          ours && sweep->reach == SHM_SWEEP_SPARING ? SHM_SWEEP_ALL : sweep->reach))
             return SHM_OK;
         sweep->unvisited = UINT64_MAX;
+        sweep->poor_stretches = 0;
     }
     if (!shm_lock_try(&lane->lock, op->space->client)) {
         sweep->obstacle = &lane->lock;
@@ -114,7 +122,8 @@ static enum shm_status sweep_list(struct shm_op *op, struct shm_lane *lane, stru
     if (!ours && sweep->freed > freed_before && shm_load(&list->warmth) == SHM_WARM)
         shm_store(&list->warmth, SHM_SWEPT_WHILE_WARM);
     shm_lane_leave(op);
-    if (status == SHM_OK && !sweep->thorough && sweep->freed - freed_before < FEW_IDLE)
+    if (status == SHM_OK && !sweep->thorough && sweep->freed - freed_before < FEW_IDLE &&
+        ++sweep->poor_stretches >= poor_stretches_allowed(list - lane->classes))
         sweep->unvisited = 0;
     return status;
 }

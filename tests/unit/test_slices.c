@@ -102,6 +102,20 @@ static void a_sweep_costs_what_it_frees_unless_it_is_thorough(void)
     CU_ASSERT(shm_region_is_empty(op->space, TEST_REGION));
 }
 
+static void a_sweep_finds_one_idle_block_among_many_large_ones(void)
+{
+    enum {
+        BLOCKS = 3 * SHM_STRETCH
+    };
+    static struct shm_block *blocks[BLOCKS];
+    struct shm_op *op = container_new(UINT64_C(256) << 20);
+    for (int i = 0; i < BLOCKS; i++)
+        blocks[i] = allocate(op, 1 << 16);
+    shm_block_release(blocks[7]);
+    struct shm_sweep sweep = sweep_in_stretches(op, false);
+    CU_ASSERT(sweep.visited == BLOCKS && sweep.freed == 1);
+}
+
 static struct shm_handle table;
 static struct shm_reader *readers[3];
 
@@ -228,6 +242,7 @@ const struct test_case test_cases[] = {
     CASE(a_walk_visits_each_lasting_block_once_however_the_rest_merge),
     CASE(a_survey_passes_a_held_lock_and_keeps_new_cuts_out),
     CASE(a_sweep_costs_what_it_frees_unless_it_is_thorough),
+    CASE(a_sweep_finds_one_idle_block_among_many_large_ones),
     CASE(a_large_map_is_checked_in_slices),
     CASE(a_large_queue_is_checked_in_slices),
     CASE(a_large_feed_is_checked_in_slices),

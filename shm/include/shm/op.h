@@ -7,8 +7,8 @@
 
 #include <shm/space.h>
 
-/* Work that grows with a container is done this many blocks at a time, with no lock kept between.
- */
+/* Work that grows with a container is done this many blocks at a time, with no lock
+ * kept between. */
 #define SHM_STRETCH 1024
 
 enum shm_status {

@@ -1,5 +1,5 @@
-/* Returns idle blocks from the lanes' lists to the heaps, where they merge and can serve any size.
- */
+/* Returns idle blocks from the lanes' lists to the heaps, where they merge and can serve
+ * any size. */
 #pragma once
 
 #include <shm/op.h>
@@ -14,16 +14,18 @@ enum shm_sweep_reach {
 /* All but the first two fields start at zero. */
 struct shm_sweep {
     enum shm_sweep_reach reach;
-    /* Otherwise it leaves a list after a stretch with few idle blocks, and so costs about what it
-     * frees. The next sweep of that list goes on from there. */
+    /* Otherwise it leaves a list after a stretch with few idle blocks, or after several if the
+     * blocks are large. It then costs about what it frees, and the next sweep goes on from there.
+     */
     bool thorough;
 
     uint64_t visited;
     uint64_t freed;
     struct shm_lock *obstacle; /* a held lock behind which blocks were skipped, or NULL */
 
-    uint32_t list;      /* among those of all lanes */
-    uint64_t unvisited; /* in that list; 0 before it has been begun */
+    uint32_t list;           /* among those of all lanes */
+    uint64_t unvisited;      /* in that list; 0 before it has been begun */
+    uint64_t poor_stretches; /* of that list */
     bool let_go_of_extensions, is_second_round;
 };
 
