@@ -70,6 +70,7 @@ py.install_sources(
   'tstage/torch/_pinning.py',
   'tstage/torch/_pool.py',
   'tstage/torch/_reader.py',
+  'tstage/torch/_repeats.py',
   'tstage/torch/_saved_state.py',
   'tstage/torch/_schedule.py',
   'tstage/torch/_scheduler.py',

@@ -2,7 +2,7 @@
 
 from harness import HERE, Ratio, Table, interleave, python, sample
 
-TARGETS = {"images": 6, "tokens": 12, "ragged": 25, "jpeg": None}
+TARGETS = {"images": 6, "tokens": 18, "ragged": 25, "jpeg": None}
 
 
 def measure(quick: bool) -> list[Table]:
@@ -10,7 +10,7 @@ def measure(quick: bool) -> list[Table]:
         trial = (python("torch"), HERE / "loader_trial.py", workload)
         contenders = {
             f"{workload}_{loader}": sample(*trial, loader, 0.2 if quick else 1.5)
-            for loader in ("tstage", "torch")
+            for loader in ("tstage", *(["resumable"] if workload == "tokens" else []), "torch")
         }
         return interleave(contenders, rounds=1 if quick else 3)
 
@@ -20,8 +20,18 @@ def measure(quick: bool) -> list[Table]:
         for workload, target in TARGETS.items()
     ]
     ratios.append(
-        Ratio("DataLoader, memory on images", "images_tstage", "images_torch", 1, "peak_memory_mib")
+        Ratio("Restarts and state, against neither", "tokens_resumable", "tokens_tstage", 0.9)
     )
+    ratios += [
+        Ratio(
+            f"DataLoader, memory on {name}",
+            f"{name}_tstage",
+            f"{name}_torch",
+            0.95,
+            "peak_memory_mib",
+        )
+        for name in ("images", "tokens")
+    ]
     sharing = Ratio("Four trainers on JPEGs, CPU", "sweep_tstage", "sweep_torch", 3, "cpu_ms")
     return [
         Table("One trainer with one persistent worker", rows, ratios),

@@ -70,6 +70,37 @@ def test_any_picklable_object_arrives_as_with_torch(n):
     )
 
 
+def test_batches_that_nearly_repeat_each_other_each_arrive_as_they_are():
+    def batches():
+        a, b = torch.rand(2, 3), torch.rand(2, 3)
+        nearly = [
+            {"x": b, "y": a},
+            {"y": a, "x": b},
+            {"x": a, "z": b},
+            {"x": a, "y": b.view(3, 2)},
+            {"x": a, "y": b.view(torch.int32)},
+            {"x": a, "y": b.view(3, 2).t()},
+            {"x": a, "y": b.clone().requires_grad_()},
+            {"x": a, "y": b.clone().as_subclass(kit.Tagged)},
+            {"x": a, "y": a},
+            {"x": a, "y": None},
+            *([a, b], (a, b), kit.Pair(a, b), {1: a}, {True: a}),
+        ]
+        return [batch for other in nearly for batch in ({"x": a, "y": b}, other, other)]
+
+    expected = batches()
+    loader = DataLoader(expected, batch_size=None, num_workers=1, collate_fn=kit.same)
+    got = list(loader)
+    kit.assert_same(got, expected)
+    assert got[26]["x"] is got[26]["y"]
+
+
+def test_a_collate_function_that_is_registered_for_dict_is_used(monkeypatch):
+    functions = torch.utils.data._utils.collate.default_collate_fn_map
+    monkeypatch.setitem(functions, dict, lambda samples, **_: len(samples))
+    assert list(DataLoader([{"a": 1}] * 3, batch_size=2, num_workers=1)) == [2, 1]
+
+
 def test_lazy_conjugates_and_read_only_arrays_arrive_as_their_values():
     conjugate, array = through_loader(
         lambda: (torch.tensor([1 + 2j]).conj(), np.frombuffer(b"ab", "u1"))

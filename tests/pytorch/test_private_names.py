@@ -23,6 +23,7 @@ TORCH_NAMES = {
     "autograd._profiler_enabled": None,
     "multiprocessing._set_thread_name": ["name"],
     "utils.data._utils.HAS_NUMPY": None,
+    "utils.data._utils.collate.collate": ["batch", "collate_fn_map"],
     "utils.data._utils.collate.collate_tensor_fn": ["batch", "collate_fn_map"],
     "utils.data._utils.collate.default_collate_fn_map": None,
     "utils.data._utils.fetch._MapDatasetFetcher.fetch": ["self", "possibly_batched_index"],

@@ -183,6 +183,21 @@ def test_the_state_is_small_whatever_the_size_of_the_dataset_and_the_batch():
     assert len(pickle.dumps(loader.state_dict())) < 20_000
 
 
+def test_a_batch_that_ctrl_c_cuts_short_is_still_to_come():
+    interruptions = [KeyboardInterrupt]
+
+    def load(index):
+        if index == 1 and interruptions:
+            raise interruptions.pop()
+        return index
+
+    loader, resumed = (StatefulDataLoader(kit.Made(load, 3), batch_size=None) for _ in "ab")
+    with pytest.raises(KeyboardInterrupt):
+        list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == [1, 2]
+
+
 def test_a_break_ends_the_workers_and_keeps_the_state(observer):
     loader = StatefulDataLoader(range(10), batch_size=None, num_workers=1)
     assert next(iter(loader)) == 0

@@ -188,6 +188,31 @@ class Packed:
         tail = b"".join((body, slots, note, trailer))
         head.add(tail, len(tail))
 
+    def template(self, addresses: list[int]) -> "Callable[[list[int], int, bytes], Packed] | None":
+        """A function that packs an equal value from its arrays' addresses, a key and a note.
+
+        None unless the arrays are those at `addresses`, and each has its own place in the head.
+        """
+        *pieces, (body_at, tail, _) = self.packs[0].pieces
+        places = {source: (offset, size) for offset, source, size in pieces}
+        if len(self.packs) > 1 or len(pieces) != len(addresses) or places.keys() != set(addresses):
+            return None
+        assert isinstance(tail, bytes)
+        offsets, sizes = zip(*map(places.__getitem__, addresses), strict=True)
+        _, slots_at, note_at, _, _ = _TRAILER.unpack_from(tail, -_TRAILER.size)
+        description = tail[: note_at - body_at]
+
+        def repack(addresses: list[int], key: int, note: bytes) -> Packed:
+            tail = description + note + _TRAILER.pack(body_at, slots_at, note_at, 0, key)
+            head = Pack()
+            head.pieces = [*zip(offsets, addresses, sizes, strict=True), (body_at, tail, len(tail))]
+            head.size = body_at + len(tail)
+            packed = Packed.__new__(Packed)
+            packed.key, packed.packs = key, [head]
+            return packed
+
+        return repack
+
     def _new_part(self, filled: Tensor | None = None) -> int:
         self.packs.append(Pack(filled))
         return len(self.packs) - 1

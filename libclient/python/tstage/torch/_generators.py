@@ -77,10 +77,11 @@ class _NumPy:
 class _Torch:
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
+        self._state_at = (ctypes.c_char * generator.get_state().nbytes).from_address
 
     def get(self) -> bytes:
         state = self._generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.nbytes)
+        return self._state_at(state.data_ptr()).raw
 
     fingerprint = get
 

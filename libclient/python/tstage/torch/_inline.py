@@ -10,7 +10,7 @@ from torch.utils.data.graph_settings import apply_sharding
 from tstage.torch import _internals, _pinning
 from tstage.torch._epochs import EpochIterator
 from tstage.torch._reader import Bookmark, Reader, seed_datapipe
-from tstage.torch._schedule import Seeds
+from tstage.torch._schedule import Batch, Seeds
 
 
 class InlineIterator(EpochIterator):
@@ -57,11 +57,14 @@ class InlineIterator(EpochIterator):
         self._reader.disregard_draws()
         try:
             value = self._reader.fetch(batch.indices)
-        except StopIteration:
-            schedule.finished = self._source.iterable
+        except Exception as error:  # After Ctrl-C, on the other hand, the batch is still to come.
+            schedule.finished = isinstance(error, StopIteration) and self._source.iterable
+            self._pass(batch)
             raise
-        finally:
-            schedule.arrive(batch, True, self._reader.note())
-            schedule.take_ready()
-            schedule.delivered += not schedule.finished
+        self._pass(batch)
         return _internals.pinned(value) if self._pin else value
+
+    def _pass(self, batch: Batch) -> None:
+        self.schedule.arrive(batch, True, self._reader.note())
+        self.schedule.take_ready()
+        self.schedule.delivered += not self.schedule.finished

@@ -5,7 +5,7 @@ tests/pytorch/test_private_names.py fails, by name, if one of these moves.
 
 import functools
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from types import FrameType
 from typing import Any
 
@@ -27,6 +27,9 @@ is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled  # type: ign
 world_size_and_rank: Callable[[], tuple[int, int]] = dataloader._get_distributed_settings
 draw_shared_seed: Callable[[Any, Any], int] = dataloader._share_dist_seed
 
+# A function that the user has registered for one of these would collate a dict.
+_TYPES_OF_DICT = {dict, Mapping, MutableMapping, object}
+
 
 def index_sampler_of(loader: DataLoader[Any]) -> Iterable[Any]:
     sampler: Iterable[Any] = loader._index_sampler
@@ -46,6 +49,18 @@ def keep_persistent_iterator(loader: DataLoader[Any], iterator: Any) -> None:
     loader._iterator = iterator
 
 
+def _collate_quickly(samples: Any) -> Any:
+    """default_collate, less the checks and the copy that it needs for other mappings than dict."""
+    functions = collate.default_collate_fn_map
+    first = samples[0]
+    if type(first) is not dict or not _TYPES_OF_DICT.isdisjoint(functions):
+        return collate.collate(samples, collate_fn_map=functions)
+    return {
+        key: collate.collate([sample[key] for sample in samples], collate_fn_map=functions)
+        for key in first
+    }
+
+
 def fetcher_maker(loader: DataLoader[Any], collate_fn: Callable[[Any], Any]) -> Callable[..., Any]:
     """Given `dataset=`, makes the object whose fetch(indices) loads and collates one batch.
 
@@ -56,7 +71,7 @@ def fetcher_maker(loader: DataLoader[Any], collate_fn: Callable[[Any], Any]) -> 
         dataloader._DatasetKind.create_fetcher,
         loader._dataset_kind,
         auto_collation=loader._auto_collation,
-        collate_fn=collate_fn,
+        collate_fn=_collate_quickly if collate_fn is collate.default_collate else collate_fn,
         drop_last=loader.drop_last,
     )
 

@@ -233,6 +233,8 @@ class Pool:
             for worker in workers:
                 worker.process.terminate()
         if self._pinner:
+            with contextlib.suppress(tstage.Error):
+                self._results.finish(timeout=0)  # This wakes its thread.
             self._pinner.stop()
         for worker in workers:
             worker.release()

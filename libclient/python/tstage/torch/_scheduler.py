@@ -185,7 +185,7 @@ class Scheduler(EpochIterator):
                 cells[_figures.WAITING_SINCE] = 0
                 cells[_figures.WAITED_NS] += time.monotonic_ns() - began
         if arrival is None:
-            self.schedule.finished = True
+            self.schedule.finished, self._disturbed = True, False
             if not self._persistent:
                 self._owned.close()
             raise StopIteration
@@ -231,8 +231,9 @@ class Scheduler(EpochIterator):
         if arrival.order is None:
             self._starting.discard(arrival.value)
         else:
-            note = arrival.note if self._work.recording else None
-            self.schedule.arrive(arrival.order.label, arrival, note)
+            batch = arrival.order.label
+            self._starting.discard(batch.worker)
+            self.schedule.arrive(batch, arrival, arrival.note if self._work.recording else None)
         return True
 
     def _wait(self) -> Batch:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, strided
 
 import tstage
 from tstage._native import gather
@@ -55,16 +56,18 @@ class Stacker:
 
     def _stack(self, samples: Sequence[torch.Tensor], **options: Any) -> torch.Tensor:
         first = samples[0]
-        if not is_plain(first):
-            return _internals.torch_collate_tensors(samples, **options)
-        shape, dtype, size = first.shape, first.dtype, first.nbytes
-        if size * len(samples) < LARGE:
+        is_dense = type(first) is Tensor and first.layout is strided and not first.is_nested
+        if is_dense and first.nbytes * len(samples) < LARGE:
             # Torch stacks into a row-major tensor of the first sample's dtype, which is slower and
             # seldom makes a difference.
             batch = torch.stack(samples)  # type: ignore[arg-type]
-            if batch.dtype is dtype and batch.is_contiguous() and is_plain(batch):
+            same_kind = type(batch) is Tensor and batch.dtype is first.dtype
+            if same_kind and batch.is_contiguous() and not batch.requires_grad:
                 return batch
+        if not is_plain(first):
+            return _internals.torch_collate_tensors(samples, **options)
 
+        shape, dtype, size = first.shape, first.dtype, first.nbytes
         storage = self._new_bytes(size * len(samples)).untyped_storage()
         batch = first.new_empty(0)
         batch.set_(storage, 0, (len(samples), *shape))  # type: ignore[call-overload]

@@ -148,6 +148,8 @@ class StatefulDataLoader(DataLoader[T_co]):
             (bookmark,), now = saved["workers"], Generators().capture()
             drawn = {name: now[name] for name in bookmark.generators}
             saved["workers"] = [bookmark._replace(generators=drawn)]
+        elif saved["finished"] and not self.persistent_workers:
+            saved["workers"] = []
         return state | {"schedule": saved}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -163,8 +165,8 @@ class StatefulDataLoader(DataLoader[T_co]):
         state = _saved_state.unplain(copy.deepcopy(dict(own)))
         if saved := state["schedule"]:
             saved["workers"] = [_saved_state.import_bookmark(each) for each in saved["workers"]]
-            if state["rank"] != rank:
-                _adapt_to_another_rank(saved, state["rank"], rank)
+        if state["rank"] != rank:
+            _adapt_to_another_rank(state, rank)
 
         Surroundings(self).restore(state["surroundings"])
         if saved and self.num_workers == 0:
@@ -176,11 +178,17 @@ class StatefulDataLoader(DataLoader[T_co]):
         self._progress.schedule, self._progress.loaded = None, state
 
 
-def _adapt_to_another_rank(saved: dict[str, Any], saver: int, rank: int) -> None:
+def _adapt_to_another_rank(state: dict[str, Any], rank: int) -> None:
     """A position alone is the same on every rank."""
-    if any(each.generators or each.origin or each.state for each in saved["workers"]):
+    saved = state["schedule"]
+    particulars = [state["surroundings"]["generators"]]
+    if saved:
+        particulars += [each.generators or each.origin or each.state for each in saved["workers"]]
+        particulars.append(not saved["finished"] and saved["sampler"]["generators"])
+        saved["sampler"]["first_checksum"] = None
+    if any(particulars):
         raise ValueError(
-            f"the state does not fit this loader: rank {saver} saved it, with its dataset's state "
-            f"or random numbers, and this is rank {rank}. Save a state on each rank."
+            f"the state does not fit this loader: rank {state['rank']} saved it, with random "
+            f"generators or a dataset's state, and this is rank {rank}. Save a state on each rank."
         )
-    saved["sampler"]["first_checksum"] = None
+    state["rank"] = rank

@@ -96,6 +96,8 @@ def stage(
 ) -> tstage.Tensor:
     """Put the parts of a value in their map, and return its head for the caller to send."""
     try:
+        if len(packed.packs) == 1:
+            return packed.packs[0].build(client, device)
         head, *buffers = [pack.build(client, device) for pack in packed.packs]
     except NO_MEMORY as shortage:
         if sum(pack.size for pack in packed.packs) > _NEVER_SPILLED:

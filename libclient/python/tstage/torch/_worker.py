@@ -19,6 +19,7 @@ from tstage.torch._budget import Budget
 from tstage.torch._failure import Failure
 from tstage.torch._parcel import Parcel
 from tstage.torch._reader import Bookmark, Reader, Source, seed_datapipe
+from tstage.torch._repeats import RepeatPacker
 from tstage.torch._stacking import Stacker
 from tstage.torch._transport import patiently, receive, stage
 
@@ -74,8 +75,9 @@ class _Worker:
         self._work, self._post, self._number = work, post, start.number
         self._client = post.results.client
         self.budget = Budget(_figures.budget_cell(self._client.variable(post.figures)))
-        self._stacker = Stacker(self._client, post.device, self.budget.wait)
-        self._stacker.install()
+        stacker = Stacker(self._client, post.device, self.budget.wait)
+        stacker.install()
+        self._packer = RepeatPacker(stacker.unsent_buffer_at)
         dataset = work.source.dataset
         info = _internals.become_worker(start.number, work.workers, start.base_seed, dataset)
         self._reader = Reader(work.source, recording=work.recording)
@@ -138,7 +140,7 @@ class _Worker:
         note, doing = b"", "saved its dataset's state"
         try:
             note, doing = self._reader.note(), "pickled a batch"
-            packed = Packed(batch, ticket, note, self._stacker.unsent_buffer_at)
+            packed = self._packer.pack(batch, ticket, note)
             if self.budget.stamp:
                 self.budget.wait(max(pack.size for pack in packed.packs))
             doing = "sent a batch"
