@@ -1,7 +1,6 @@
 """Is it the loader or the trainer? The rows of status and top, and the metrics."""
 
 import json
-import multiprocessing
 import os
 import random
 import re
@@ -75,9 +74,9 @@ def test_a_stopped_worker_is_the_one_that_is_named(observer, start_job):
 def test_totals_last_from_one_epochs_workers_to_the_next(observer):
     odd = type('Données"\\', (kit.Made,), {})
     loader = DataLoader(odd(int, 9), batch_size=None, num_workers=1, max_restarts=1)
-    for step in loader:
-        if step == 1:
-            multiprocessing.active_children()[0].kill()
+    batches = iter(loader)
+    batches._workers[0].kill()
+    assert list(batches) == list(range(9))
     assert observer.status()["loaders"] == []
     batches = iter(loader)
     next(batches)

@@ -1,6 +1,7 @@
 """max_restarts: a worker that is killed, crashes or hangs is replaced, and no batch changes."""
 
 import ctypes
+import errno
 import faulthandler
 import multiprocessing
 import os
@@ -196,6 +197,20 @@ def test_a_worker_and_the_broker_killed_together_are_replaced(observer, peer):
     broker.kill()
     kit.eventually(lambda: kit.has_ended(broker))
     assert [job.step()] == epochs(TorchLoader, Unlucky())
+
+
+@pytest.mark.filterwarnings("ignore:.*Replacing it")
+def test_a_replacement_that_cannot_be_forked_is_an_error_and_loses_no_batch(monkeypatch):
+    def no_memory():
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    resume_kit.seed_everything(1)
+    batches = iter(DataLoader(Unlucky(be_killed, 1), 2, num_workers=2, max_restarts=2))
+    got = []
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Cannot allocate"):
+        patch.setattr(os, "fork", no_memory)
+        got += (batch.tolist() for batch in batches)
+    assert [got + [batch.tolist() for batch in batches]] == epochs(TorchLoader, Unlucky())
 
 
 @pytest.mark.parametrize("count", [-1, 1.5, "2", None])

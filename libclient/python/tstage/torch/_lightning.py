@@ -25,9 +25,15 @@ def saving_trainer() -> Any:
 
 def batches_trained(trainer: Any) -> int:
     """In the present epoch."""
-    return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.processed)
 
 
 def has_ended_epoch(trainer: Any) -> bool:
-    trained = batches_trained(trainer)
-    return trained > 0 and bool(trainer.is_last_batch or trained >= trainer.num_training_batches)
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    is_last = trainer.is_last_batch or progress.ready >= trainer.num_training_batches
+    return bool(is_last and 0 < progress.ready == progress.processed)
+
+
+def all_ranks_are_saving(trainer: Any) -> bool:
+    """A checkpoint that is written because of an exception may be one rank's alone."""
+    return sys.exception() is None or bool(trainer.received_sigterm)

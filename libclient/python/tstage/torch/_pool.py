@@ -61,7 +61,7 @@ class Worker:
 
     def last_words(self) -> str:
         """The traceback that it ended with, if any. It can be read once."""
-        if not self._last_words.poll():
+        if self.released or not self._last_words.poll():
             return ""
         return os.read(self._last_words.fileno(), PIPE_BUF).decode(errors="replace")
 

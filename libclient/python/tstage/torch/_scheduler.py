@@ -72,7 +72,7 @@ class Scheduler(EpochIterator):
         self._starting: set[int] = set()  # workers that have yet to find their place
         self._next_check = 0
         self._disturbed = False  # an error of the loader's own, or a signal's, has escaped
-        self._fatal: str | None = None
+        self._fatal: str | None = None  # what next() raises until another epoch begins
         self._workers: list[Any] = []  # the processes, under the name that torch has for them
 
         # This runs at exit too, before multiprocessing ends its daemons, and never in a child.
@@ -102,6 +102,7 @@ class Scheduler(EpochIterator):
 
     def _start_workers(self, seeds: Seeds, bookmarks: list[Bookmark] | None) -> None:
         """All of them, with new queues, at the broker that is there now."""
+        self._fatal = "DataLoader could not start its workers"
         self._owned.close(at_once=True)
         self._pool = self._owned.pool = Pool(self._work, self._context, self._tally, pin=self._pin)
         self._starting.clear()
@@ -109,6 +110,7 @@ class Scheduler(EpochIterator):
             self._start_worker(number, seeds, bookmarks[number] if bookmarks else None)
         if self._pin:
             self._pool.start_pinning()
+        self._fatal = None
 
     def _start_worker(self, number: int, seeds: Seeds, bookmark: Bookmark | None) -> None:
         self._pool.start(Start(number, seeds.base, seeds.shared, bookmark))
@@ -146,7 +148,7 @@ class Scheduler(EpochIterator):
             seeds.base += self._num_workers  # Or they would repeat their first epoch's draws.
             self._start_workers(seeds, None)
         self._plan(indices, bookmarks, seeds)
-        self._restarts, self._fatal = 0, None
+        self._restarts = 0
         self._order_all()
         self._disturbed = False
 

@@ -117,9 +117,10 @@ class StatefulDataLoader(DataLoader[T_co]):
             bookmarks = [_saved_state.export_bookmark(each) for each in saved["workers"]]
             state = state | {"schedule": saved | {"workers": bookmarks}}
         exported: dict[str, Any] = _saved_state.plain(state)
-        if trainer and trainer.world_size > 1:
+        world_size, _ = _internals.world_size_and_rank()
+        if trainer and world_size > 1 and _lightning.all_ranks_are_saving(trainer):
             # Lightning writes the first rank's checkpoint alone, and gives it to all.
-            ranks: list[Any] = [None] * trainer.world_size
+            ranks: list[Any] = [None] * world_size
             torch.distributed.all_gather_object(ranks, exported)
             return exported | {"ranks": ranks}
         return exported
