@@ -2,6 +2,7 @@
 #include "connection.h"
 #include "file_lock.h"
 #include "log.h"
+#include "private_folder.h"
 #include "server.h"
 
 #include <errno.h>
@@ -18,19 +19,30 @@
 
 #define PROBE_MS 200
 
-/* Admits to an abstract socket whom the mode of a socket file would. */
-static bool admits(const struct listener *listener, int fd)
+static bool is_same_file(const struct stat *found, const struct stat *ours)
 {
-    if (!socket_is_private(listener->path))
+    return ours->st_nlink > 0 && found->st_dev == ours->st_dev && found->st_ino == ours->st_ino;
+}
+
+/* An abstract socket has no permissions, so this stands in for those of a file. The way to a file
+ * may be closed to the group too, which therefore gets no second way while the file is there. */
+static bool admits(const struct entrance *entrance, int fd)
+{
+    const struct listener *listener = entrance->listener;
+    if (entrance == &listener->main && !socket_is_abstract(listener->path))
         return true;
+    struct stat found;
+    if (entrance == &listener->twin && lstat(listener->path, &found) == 0)
+        return false;
+    uint32_t group = entrance == &listener->listed ? SHM_NO_ID : listener->broker->options.group;
     struct peer peer = {0};
     bool known = peer_identify(fd, &peer);
-    bool admitted = known && (peer.uid == geteuid() || peer.uid == 0 ||
-                              peer_in_group(&peer, listener->broker->options.group));
+    bool admitted =
+        known && (peer.uid == geteuid() || peer.uid == 0 || peer_in_group(&peer, group));
     free(peer.groups);
     if (known && !admitted) {
         struct shm_text reason = {""};
-        shm_text_add(&reason, "it is private, and not open to user %u", peer.uid);
+        shm_text_add(&reason, "it is not open to user %u", peer.uid);
         connection_turn_away(fd, TSTAGE_PERMISSION_DENIED, reason.text);
     }
     return admitted;
@@ -38,9 +50,10 @@ static bool admits(const struct listener *listener, int fd)
 
 static void accept_one(struct watch *watch)
 {
-    struct listener *listener = OWNER_OF(watch, struct listener, socket);
+    const struct entrance *entrance = OWNER_OF(watch, struct entrance, watch);
+    struct listener *listener = entrance->listener;
     int fd = accept4(watch->fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (fd >= 0 && admits(listener, fd)) {
+    if (fd >= 0 && admits(entrance, fd)) {
         server_accept(listener->broker, fd);
     } else if (fd >= 0) {
         close(fd);
@@ -53,18 +66,20 @@ static void accept_one(struct watch *watch)
                                  "it has too many open files; raise its ulimit -n");
             close(fd);
         }
-        listener->spare_fd = fcntl(watch->fd, F_DUPFD_CLOEXEC, 0);
+        listener->spare_fd = fcntl(listener->main.watch.fd, F_DUPFD_CLOEXEC, 0);
     }
 }
 
-/* Random, so that nobody can take the name first. */
-static bool make_private_path(struct shm_text *path)
+/* The twin belongs with the path. Once a later broker has put its socket there, we give it up. */
+static void accept_on_twin(struct watch *watch)
 {
-    uint64_t number;
-    if (getrandom(&number, sizeof(number), 0) != sizeof(number))
-        return give_up("cannot draw a name for the socket: %s", strerror(errno));
-    shm_text_add(path, PRIVATE_SOCKET_PREFIX "%u-%016" PRIx64, geteuid(), number);
-    return true;
+    const struct listener *listener = OWNER_OF(watch, struct entrance, watch)->listener;
+    struct stat found;
+    if (lstat(listener->path, &found) == 0 && S_ISSOCK(found.st_mode) &&
+        found.st_uid == geteuid() && !is_same_file(&found, &listener->socket_file))
+        watch_close(watch);
+    else
+        accept_one(watch);
 }
 
 static bool make_folder(struct listener *listener, bool must_be_ours)
@@ -90,8 +105,10 @@ static bool choose_path(struct listener *listener)
     const char *path = listener->broker->options.socket;
     bool is_default = false;
     if (!path && listener->broker->options.private_fd >= 0) {
-        if (!make_private_path(&made))
+        if (!private_folder_make(listener->broker->options.group != SHM_NO_ID,
+                                 &listener->private_folder))
             return false;
+        shm_text_add(&made, "%s/" PRIVATE_FOLDER_SOCKET, listener->private_folder.text);
         path = made.text;
     }
     if (!path)
@@ -105,9 +122,10 @@ static bool choose_path(struct listener *listener)
         return give_up("the socket's path has %zu bytes, and Linux allows %zu: %s", strlen(path),
                        sizeof(listener->path) - 1, shm_quote(path).text);
     memcpy(listener->path, path, strlen(path) + 1);
-    snprintf(listener->lock_path, sizeof(listener->lock_path), "%s.lock", listener->path);
+    snprintf(listener->lock_path, sizeof(listener->lock_path), "%s" SOCKET_LOCK_SUFFIX,
+             listener->path);
     listener->broker->options.socket = listener->path;
-    return socket_is_private(path) || make_folder(listener, is_default);
+    return socket_is_abstract(path) || make_folder(listener, is_default);
 }
 
 static bool refuse_second_broker(struct listener *listener)
@@ -117,7 +135,7 @@ static bool refuse_second_broker(struct listener *listener)
 }
 
 /* Returns 0 or an errno, and with `answered` sends an empty message, which any broker refuses. */
-static int probe(struct listener *listener, bool *answered)
+static int probe(const char *path, bool *answered)
 {
     struct pollfd socket_state = {
         .fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), .events = POLLIN};
@@ -125,7 +143,7 @@ static int probe(struct listener *listener, bool *answered)
     if (fd < 0)
         return errno;
     struct sockaddr_un address;
-    socklen_t length = socket_address(listener->path, &address);
+    socklen_t length = socket_address(path, &address);
     int cause = connect(fd, (struct sockaddr *)&address, length) < 0 ? errno : 0;
     char byte;
     if (answered)
@@ -135,10 +153,10 @@ static int probe(struct listener *listener, bool *answered)
     return cause;
 }
 
-static bool broker_answers(void *listener)
+static bool broker_answers(void *path)
 {
     bool answered = false;
-    probe(listener, &answered);
+    probe(path, &answered);
     return answered;
 }
 
@@ -149,7 +167,7 @@ static bool take_lock(struct listener *listener)
     for (;;) {
         struct stat info;
         int fd = open(listener->lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-        int cause = fd < 0 ? errno : lock_from_predecessor(fd, broker_answers, listener);
+        int cause = fd < 0 ? errno : lock_from_predecessor(fd, broker_answers, listener->path);
         if (cause == EWOULDBLOCK)
             return refuse_second_broker(listener);
         if (cause || fstat(fd, &info) < 0)
@@ -158,6 +176,8 @@ static bool take_lock(struct listener *listener)
             return give_up("%s exists and is not a broker's lock file; choose another --socket",
                            path.text);
         listener->lock_file = info;
+        if (listener_made_folder(listener))
+            private_folder_mark(fd);
         if (info.st_nlink > 0)
             return true;
         /* A broker that was just leaving has unlinked the file that we opened. */
@@ -176,7 +196,7 @@ static bool clear_stale_socket(struct listener *listener)
                        shm_quote(path).text);
 
     /* A broker's lock file may have been cleaned away, or the socket may be another program's. */
-    int cause = probe(listener, NULL);
+    int cause = probe(path, NULL);
     if (cause == 0 || cause == EAGAIN)
         return refuse_second_broker(listener);
     if (cause != ECONNREFUSED)
@@ -197,44 +217,114 @@ static bool claim_socket_file(struct listener *listener)
                    shm_quote(path).text, group, strerror(errno));
 }
 
+/* Returns the descriptor, or -1 with errno set. */
+static int bind_socket(const char *path)
+{
+    struct sockaddr_un address;
+    socklen_t length = socket_address(path, &address);
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, length) == 0)
+        return fd;
+    int cause = errno;
+    close(fd);
+    errno = cause;
+    return -1;
+}
+
+/* Takes the result of bind_socket(). */
+static bool open_entrance(struct listener *listener, struct entrance *entrance, int fd,
+                          void (*ready)(struct watch *))
+{
+    entrance->listener = listener;
+    if (fd >= 0 && listen(fd, SOMAXCONN) < 0) {
+        close(fd);
+        return false;
+    }
+    return watch_start(&listener->broker->loop, &entrance->watch, fd, ready);
+}
+
+/* Anyone can take the name first, so a broker that does not get it starts without. */
+static void open_twin(struct listener *listener)
+{
+    char twin[SOCKET_PATH_SIZE];
+    if (!socket_twin(listener->path, geteuid(), twin))
+        return;
+    int fd = bind_socket(twin);
+    if (fd < 0 && errno == EADDRINUSE) {
+        /* A call makes an earlier broker of this path let go, and ends when it has. */
+        bool answered;
+        probe(twin, &answered);
+        fd = bind_socket(twin);
+    }
+    if (!open_entrance(listener, &listener->twin, fd, accept_on_twin))
+        note("cannot listen on %s (%s), so new clients will not find this broker if %s is removed",
+             twin, strerror(errno), shm_quote(listener->path).text);
+}
+
+/* The name is random, so that nobody can take it first. On the sockets where every client looks,
+ * `tstage status` finds the broker without one, and would show it twice. */
+static void open_listed(struct listener *listener)
+{
+    uint64_t number;
+    if (strcmp(listener->path, shm_user_socket().text) == 0 ||
+        strcmp(listener->path, SHM_SYSTEM_SOCKET) == 0 ||
+        getrandom(&number, sizeof(number), 0) != sizeof(number))
+        return;
+    struct shm_text path = {""};
+    shm_text_add(&path, ABSTRACT_SOCKET_PREFIX "%u-%016" PRIx64, geteuid(), number);
+    open_entrance(listener, &listener->listed, bind_socket(path.text), accept_one);
+}
+
 bool listener_open(struct listener *listener)
 {
+    bool is_private = listener->broker->options.private_fd >= 0;
+    if (is_private)
+        private_folder_sweep();
     if (!choose_path(listener))
         return false;
-    bool is_file = !socket_is_private(listener->path);
+    bool is_file = !socket_is_abstract(listener->path);
     if (is_file && (!take_lock(listener) || !clear_stale_socket(listener)))
         return false;
 
-    struct sockaddr_un address;
-    socklen_t length = socket_address(listener->path, &address);
-    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     umask(0177);
-    bool bound = fd >= 0 && bind(fd, (struct sockaddr *)&address, length) == 0;
-    if (!bound && errno == EADDRINUSE)
+    int fd = bind_socket(listener->path);
+    if (fd < 0 && errno == EADDRINUSE)
         return refuse_second_broker(listener);
-    if (bound && is_file && !claim_socket_file(listener))
+    if (fd >= 0 && is_file && !claim_socket_file(listener))
         return false;
-    if (!bound || listen(fd, SOMAXCONN) < 0 ||
-        !watch_start(&listener->broker->loop, &listener->socket, fd, accept_one))
+    if (!open_entrance(listener, &listener->main, fd, accept_one))
         return give_up("cannot listen on %s: %s", shm_quote(listener->path).text, strerror(errno));
     listener->spare_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    /* [twin-after-file] A client that reaches the twin while we start will then find the file. */
+    if (is_file)
+        open_twin(listener);
+    if (is_file && is_private)
+        open_listed(listener);
     return true;
+}
+
+bool listener_made_folder(const struct listener *listener)
+{
+    return listener->private_folder.text[0];
 }
 
 /* If somebody has cleaned our files away, their names may be another broker's by now. */
 static void unlink_if_ours(const char *path, const struct stat *ours)
 {
     struct stat found;
-    if (ours->st_nlink > 0 && lstat(path, &found) == 0 && found.st_dev == ours->st_dev &&
-        found.st_ino == ours->st_ino)
+    if (lstat(path, &found) == 0 && is_same_file(&found, ours))
         unlink(path);
 }
 
 void listener_close(struct listener *listener)
 {
+    watch_close(&listener->listed.watch);
+    watch_close(&listener->twin.watch);
     unlink_if_ours(listener->path, &listener->socket_file);
-    if (listener->socket.fd >= 0)
+    if (listener->main.watch.fd >= 0)
         close(listener->spare_fd);
-    watch_close(&listener->socket);
+    watch_close(&listener->main.watch);
     unlink_if_ours(listener->lock_path, &listener->lock_file);
+    if (listener_made_folder(listener))
+        rmdir(listener->private_folder.text);
 }

@@ -96,11 +96,13 @@ static void tell_systemd_ready(void)
         close(fd);
 }
 
-static void announce(struct broker *broker)
+static void announce(struct broker *broker, const struct listener *listener)
 {
     struct options *options = &broker->options;
     if (options->private_fd >= 0) {
-        dprintf(options->private_fd, "%c%s", SHM_STARTED, options->socket);
+        dprintf(options->private_fd, "%c%s",
+                listener_made_folder(listener) ? SHM_STARTED_IN_OWN_FOLDER : SHM_STARTED,
+                options->socket);
         close(options->private_fd);
         log_to_starter(-1);
     } else if (!options->exit_when_idle) {
@@ -133,7 +135,7 @@ int main(int argc, char **argv)
                    store_open(&broker->store, &broker->options) &&
                    restore_containers(&restore, broker) && settle_memory_options(broker);
     if (started) {
-        announce(broker);
+        announce(broker, &listener);
         server_run(broker, &restore);
     }
 

@@ -18,6 +18,7 @@ broker_sources = files(
   'objects.c',
   'options.c',
   'peer.c',
+  'private_folder.c',
   'region.c',
   'region_job.c',
   'removal.c',

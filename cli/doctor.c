@@ -157,7 +157,7 @@ static void examine_socket(const struct tstage_connect_opts *opts)
         examine_broker(&reading);
     } else if (status == TSTAGE_PERMISSION_DENIED) {
         finding(PROBLEM, "socket", "%s", tstage_last_error());
-        if (!socket || !socket_is_private(named))
+        if (!socket || !socket_is_abstract(named))
             remedy("sudo usermod -aG \"$(stat -c %%G %s)\" \"$USER\"  # then log in again",
                    socket ? socket : "/run/tstage/tstage.sock");
         remedy("tstage run -- python train.py  # or use a broker of your own");

@@ -14,8 +14,8 @@
 
 static bool is_listed(const char *socket)
 {
-    return socket_is_private(socket) &&
-           (geteuid() == 0 || private_socket_user(socket) == geteuid());
+    return socket_is_abstract(socket) && !socket_is_twin(socket) &&
+           (geteuid() == 0 || abstract_socket_user(socket) == geteuid());
 }
 
 static int compare_sockets(const void *left, const void *right)

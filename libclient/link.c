@@ -58,10 +58,10 @@ int link_keep_fd(int fd)
 }
 
 /* Returns 0 or an errno. */
-static int try_connect(struct link *link)
+static int try_connect(struct link *link, const char *path)
 {
     struct sockaddr_un address;
-    socklen_t length = socket_address(link->path, &address);
+    socklen_t length = socket_address(path, &address);
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd >= 0 && connect(fd, (struct sockaddr *)&address, length) == 0) {
         link->fd = link_keep_fd(fd);
@@ -73,6 +73,12 @@ static int try_connect(struct link *link)
     return cause;
 }
 
+static void hang_up(struct link *link)
+{
+    close(link->fd);
+    link->fd = -1;
+}
+
 /* Hangs up unless the broker is this user's, root's or `trusted`'s. */
 static bool keep_if_trusted(struct link *link, uid_t trusted)
 {
@@ -81,18 +87,33 @@ static bool keep_if_trusted(struct link *link, uid_t trusted)
     if (getsockopt(link->fd, SOL_SOCKET, SO_PEERCRED, &broker, &length) == 0 &&
         (broker.uid == geteuid() || broker.uid == 0 || broker.uid == trusted))
         return true;
-    close(link->fd);
-    link->fd = -1;
+    hang_up(link);
     return false;
 }
 
-/* Anyone can take a private broker's name once it has ended. That counts as no broker. */
-static int try_given_socket(struct link *link)
+static bool try_twin(struct link *link, uid_t user)
 {
-    int cause = try_connect(link);
-    if (cause == 0 && socket_is_private(link->path) &&
-        !keep_if_trusted(link, private_socket_user(link->path)))
-        return ECONNREFUSED;
+    char twin[SOCKET_PATH_SIZE];
+    if (!socket_twin(link->path, user, twin) || try_connect(link, twin) != 0 ||
+        !keep_if_trusted(link, geteuid()))
+        return false;
+    /* [twin-after-file] If the file is there now, the broker has only just started. It serves the
+     * twin only while the file is missing. */
+    if (access(link->path, F_OK) < 0)
+        return true;
+    hang_up(link);
+    return false;
+}
+
+/* Anyone can take an abstract name that is free. Another user's socket counts as no broker. */
+static int try_socket(struct link *link)
+{
+    int cause = try_connect(link, link->path);
+    if (socket_is_abstract(link->path))
+        return cause || keep_if_trusted(link, abstract_socket_user(link->path)) ? cause
+                                                                                : ECONNREFUSED;
+    if (cause == ENOENT && (try_twin(link, geteuid()) || (geteuid() != 0 && try_twin(link, 0))))
+        return 0;
     return cause;
 }
 
@@ -104,13 +125,13 @@ static bool may_yet_appear(int cause)
 /* Anyone can make a folder in /tmp, so a broker there has to prove that it is ours. */
 static int try_default_sockets(struct link *link)
 {
-    int cause = set_path(link, shm_user_socket().text) == TSTAGE_OK ? try_connect(link) : ENOENT;
+    int cause = set_path(link, shm_user_socket().text) == TSTAGE_OK ? try_socket(link) : ENOENT;
     if (cause == 0 && !keep_if_trusted(link, geteuid()))
         return EPERM;
     if (!may_yet_appear(cause))
         return cause;
     set_path(link, SHM_SYSTEM_SOCKET);
-    return try_connect(link);
+    return try_socket(link);
 }
 
 static int explain_no_broker(const struct link *link, bool searched, int cause)
@@ -127,10 +148,10 @@ static int explain_no_broker(const struct link *link, bool searched, int cause)
     if (cause == EMFILE || cause == ENFILE)
         return fail(TSTAGE_RESOURCE_EXHAUSTED, "cannot open a socket: %s; raise ulimit -n",
                     strerror(cause));
-    if (cause == ECONNREFUSED && socket_is_private(link->path))
+    if (cause == ECONNREFUSED && socket_is_abstract(link->path))
         return fail(TSTAGE_UNAVAILABLE,
                     "no broker is listening on %s: that private broker has ended, or is in another "
-                    "network namespace, where only one started with a --socket file can be reached",
+                    "network namespace, from which only a socket file can be reached",
                     quoted_path(link).text);
     return fail(TSTAGE_UNAVAILABLE,
                 "no broker is listening on %s%s%s (%s); start `tstaged`, or run the job under "
@@ -152,7 +173,7 @@ int link_dial(struct link *link, int64_t deadline)
     bool searching = !link->path[0];
     link_will_block(link);
     for (;;) {
-        int cause = searching ? try_default_sockets(link) : try_given_socket(link);
+        int cause = searching ? try_default_sockets(link) : try_socket(link);
         if (cause == 0)
             return TSTAGE_OK;
         if (!may_yet_appear(cause) || shm_now() >= deadline)

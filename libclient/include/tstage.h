@@ -430,7 +430,7 @@ struct tstage_broker_opts {
 
 /* Starts a private broker in a process group of its own and waits until it listens. It exits with
  * this process, not with the calling thread, a forked child or a signal from another process.
- * Unless `args` has a --socket, its socket is no file, and serves only this network namespace.
+ * Unless `args` has a --socket, its socket is a file in a temporary folder, which goes with it.
  * A failure carries its message. */
 TSTAGE_API int tstage_broker_start(const struct tstage_broker_opts *opts, tstage_broker **out);
 TSTAGE_API const char *tstage_broker_socket(const tstage_broker *broker);

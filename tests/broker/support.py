@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import mmap
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -100,6 +101,23 @@ class Daemon:
     def private_kib(self):
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.partition("RssAnon:")[2].split()[0])
+
+
+def abstract_socket(user=None):
+    """A new path for a private broker that is to make no file."""
+    return f"/@tstage/{os.geteuid() if user is None else user}-{os.urandom(8).hex()}"
+
+
+def twin_of(pid):
+    """The abstract address at which a broker stands in for its socket file."""
+    held = set()
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # a connection that has just been closed
+            held.add(os.readlink(fd))
+    table = Path("/proc/net/unix").read_text(errors="replace")
+    listeners = re.findall(r" 00010000 0005 \w+ +(\d+) @(tstage/twin-\S+)", table)
+    (name,) = (name for inode, name in listeners if f"socket:[{inode}]" in held)
+    return "\0" + name
 
 
 def refusal(*options, **popen):

@@ -17,7 +17,7 @@ from support.tables import filled, first, names, until_memory_returns
 
 import tstage
 
-from .support import assert_works, refusal
+from .support import abstract_socket, assert_works, refusal, twin_of
 from .wire import Ask, Status, Wire
 
 SERVICE, OWNER, TEAMMATE, OUTSIDER = 61000, 61001, 61002, 61003
@@ -298,11 +298,17 @@ def test_equal_pids_in_two_namespaces_stay_distinct(namespaces, daemons, tmpfs, 
             tenant.wait()
 
 
+@needs_root
 @pytest.mark.parametrize("group", [None, TEAM])
-def test_a_private_broker_admits_only_its_user_its_group_and_root(acting_as, spawn, folder, group):
+@pytest.mark.parametrize("where", ["file", "abstract"])
+def test_a_private_broker_admits_only_its_user_its_group_and_root(
+    acting_as, spawn, folder, group, where
+):
     for program in (BUILD / "cli/tstage", TSTAGED):
         shutil.copy(program, folder)
     options = [f"--group={group}"] if group else []
+    if where == "abstract":
+        options += ["--socket", abstract_socket(OWNER)]
     script = ["sh", "-c", "echo $TSTAGE_SOCKET; read line"]
     job = spawn(*as_user(OWNER, *GROUPS[OWNER]), folder / "tstage", "run", *options, *script)
     path = job.stdout.readline().strip()
@@ -316,10 +322,12 @@ def test_a_private_broker_admits_only_its_user_its_group_and_root(acting_as, spa
     for user in (OUTSIDER,) if group else (OUTSIDER, TEAMMATE):
         with pytest.raises(tstage.PermissionDenied, match=f"not open to user {user}"):
             acting_as(user, use)
+    job.communicate()
 
 
+@needs_root
 def test_another_user_who_takes_a_dead_private_brokers_socket_is_told_nothing(peer):
-    with tstage.Broker() as broker:
+    with tstage.Broker(socket=abstract_socket()) as broker:
         client = broker.connect()
 
     def take_the_name():
@@ -336,4 +344,34 @@ def test_another_user_who_takes_a_dead_private_brokers_socket_is_told_nothing(pe
     for attempt in (lambda: tstage.connect(broker.socket, timeout=0), client.status):
         with pytest.raises(tstage.Unavailable):
             attempt()
+    assert impostor.step() == b""
+
+
+@needs_root
+def test_the_twin_of_roots_socket_admits_only_its_group(daemons, acting_as):
+    daemon = daemons("--group", str(TEAM)).start()
+    daemon.socket.unlink()
+    assert acting_as(OWNER, put_secret, daemon, "job") == "job"
+    with pytest.raises(tstage.PermissionDenied, match=f"not open to user {OUTSIDER}"):
+        acting_as(OUTSIDER, put_secret, daemon, "other")
+
+
+@needs_root
+def test_another_user_who_takes_a_twin_is_told_nothing(daemon, peer):
+    twin = twin_of(daemon.pid)
+    daemon.end()
+
+    def take_the_name():
+        os.setuid(OUTSIDER)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(twin)
+            listener.listen()
+            yield
+            with listener.accept()[0] as line:
+                return line.recv(4096)
+
+    impostor = peer(take_the_name)
+    impostor.result()
+    with pytest.raises(tstage.Unavailable, match="no broker is listening"):
+        daemon.connect(timeout=0)
     assert impostor.step() == b""

@@ -129,9 +129,8 @@ def test_run_does_not_start_the_command_without_a_broker():
 
 
 @pytest.mark.parametrize("ending", [None, signal.SIGTERM, signal.SIGKILL])
-def test_run_leaves_no_broker_and_no_file(spawn, folder, ending):
-    script = "echo $TSTAGE_SOCKET; read line"
-    front = spawn("tstage", "run", "--socket", folder / "socket", "--", "sh", "-c", script)
+def test_run_leaves_no_broker_and_no_file(spawn, ending):
+    front = spawn("tstage", "run", "--", "sh", "-c", "echo $TSTAGE_SOCKET; read line")
     socket = Path(front.stdout.readline().strip())
     broker = Watched(document("--socket", socket)["broker"]["pid"])
     if ending:
@@ -139,7 +138,7 @@ def test_run_leaves_no_broker_and_no_file(spawn, folder, ending):
         front.wait()
     front.communicate()
     assert broker.ends() if ending == signal.SIGKILL else broker.ends(within=0)
-    assert not list(folder.iterdir())
+    assert not socket.parent.exists()
 
 
 def test_lock_lets_one_command_run_at_a_time(spawn, tmp_path):

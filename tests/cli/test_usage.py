@@ -139,11 +139,10 @@ def test_completion_offers_verbs_options_and_their_values():
     assert "mktemp" in complete("tstage", "run", "--", "mktem")
 
 
-def test_completion_understands_a_home_folder(spawn, folder, monkeypatch):
-    spawn("tstaged", "--socket", folder / "socket")
-    tstage("create", "--socket", folder / "socket", "mutex", "m")
+def test_completion_understands_a_home_folder(broker, monkeypatch):
+    tstage("create", "--socket", broker.socket, "mutex", "m")
     monkeypatch.setenv("HOME", "/")
-    words = [f"~{shutil.which('tstage')}", "lock", "--socket", f"~{folder}/socket", ""]
+    words = [f"~{shutil.which('tstage')}", "lock", "--socket", f"~{broker.socket}", ""]
     assert complete(*words) == {"m"}
 
 

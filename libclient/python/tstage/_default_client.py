@@ -16,6 +16,11 @@ T = TypeVar("T")
 _clients: dict[tuple[str | None, str | None], Client] = {}
 
 
+def _start_broker() -> Broker:
+    """On an abstract socket, of which not even a kill of the whole job leaves anything."""
+    return Broker(socket=f"/@tstage/{os.geteuid()}-{os.urandom(8).hex()}")
+
+
 def with_default_client(create: Callable[[Client], T]) -> T:
     """Call `create` with a client of the broker that is there, or else of a private one.
 
@@ -33,13 +38,13 @@ def with_default_client(create: Callable[[Client], T]) -> T:
     except PermissionDenied:
         if any(key):
             raise
-        client = Broker().connect()  # The system's broker is not for this user.
+        client = _start_broker().connect()  # The system's broker is not for this user.
     except Unavailable:
         if socket:
             warnings.warn(
                 f"no broker answers at $TSTAGE_SOCKET ({socket}); starting a private one",
                 stacklevel=2,
             )
-        client = Broker().connect()
+        client = _start_broker().connect()
     _clients[key] = client
     return create(client)

@@ -78,6 +78,7 @@ const char *shm_request_problem(const struct shm_request *request, size_t length
 /* A private broker writes one of these to its starter's pipe, and then its socket or its excuse. */
 enum {
     SHM_STARTED = '=',
+    SHM_STARTED_IN_OWN_FOLDER = '+',
     SHM_NOT_STARTED = '-'
 };
 
