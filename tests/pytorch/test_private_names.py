@@ -14,6 +14,7 @@ from tstage.torch._generators import Generators, differences
 
 # With the arguments that are passed, where it is a function written in Python.
 TORCH_NAMES = {
+    "Generator._cdata": None,
     "UntypedStorage._cdata": None,
     "UntypedStorage._new_shared": ["size", "device"],
     "_tensor._rebuild_from_type_v2": ["func", "new_type", "args", "state"],
@@ -74,6 +75,7 @@ def test_a_loader_and_its_fetcher_have_the_attributes():
 )
 def test_every_draw_is_noticed_and_can_be_repeated(name, draw):
     """The second of two normal deviates comes from a cache, and moves no generator on."""
+    resume_kit.seed_everything(1)
     generators = Generators()
     for _ in range(4):
         before = generators.capture()

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from tstage.torch import _internals
+
 # By the name of the generator. The values are plain bytes, which are safe to load from a file.
 States = Mapping[str, bytes]
 
@@ -78,12 +80,24 @@ class _Torch:
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
         self._state_at = (ctypes.c_char * generator.get_state().nbytes).from_address
+        # The first draw after seeding rewrites all of the Mersenne Twister's words. So while a
+        # generator is as it was seeded, a look at a few of them spares the export.
+        self._words, self._seeded_words = None, b""
+        if generator.device.type == "cpu":
+            seeded = torch.Generator().manual_seed(generator.initial_seed())
+            if seeded.get_state().equal(generator.get_state()):
+                self._words = _internals.some_words_of(generator)
+                self._seeded_words = self._words.raw
 
     def get(self) -> bytes:
         state = self._generator.get_state()
         return self._state_at(state.data_ptr()).raw
 
-    fingerprint = get
+    def fingerprint(self) -> object:
+        if self._words is not None and self._words.raw == self._seeded_words:
+            return self._seeded_words
+        self._words = None
+        return self.get()
 
     def set(self, state: bytes) -> None:
         self._generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

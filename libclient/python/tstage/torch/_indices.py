@@ -7,7 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from tstage.torch import _internals
 from tstage.torch._generators import Generators, States, differences
@@ -100,6 +106,15 @@ def _checksum(indices: Any) -> int | None:
     return zlib.crc32(repr(numbers).encode())
 
 
+def _draws_only_at_first(loader: DataLoader[Any], sampler: Any) -> bool:
+    """Whether the generators need no watching after the first step, which saves its cost."""
+    if type(sampler) is RandomSampler:
+        return sampler.generator is None  # It then seeds one that nothing else can draw from.
+    return type(sampler) in (SequentialSampler, DistributedSampler) or (
+        _internals.is_iterable_style(loader)
+    )
+
+
 class RecordedIndices(Indices):
     """A pass that can be saved at any point, without saving any index.
 
@@ -125,6 +140,7 @@ class RecordedIndices(Indices):
         self._batching: BatchSampler | None = None
         if type(self._sampler) is BatchSampler:
             self._batching, self._sampler = self._sampler, self._sampler.sampler
+        self._draws_only_at_first = _draws_only_at_first(loader, self._sampler)
         self._sampler_iterator: Any = None
         self._sampler_ended = False
         self._is_stateful = is_stateful(self._sampler)
@@ -179,6 +195,8 @@ class RecordedIndices(Indices):
 
     def draw(self) -> Any:
         step = self.drawn
+        if step > 0 and self._draws_only_at_first:
+            return self._advance()
         if step == 0:
             self._epochs[0] = self._surroundings.epochs()
         before = self._generators.capture()

@@ -1,5 +1,6 @@
 """Loads batches from a dataset, and can take up from where another process left off."""
 
+import functools
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -85,26 +86,30 @@ class Reader:
     def __init__(self, source: Source, *, recording: bool) -> None:
         self._source = source
         self._fetcher: Any = None  # None once an iterable dataset has run out
-        self._generators = Generators() if recording else None
+        self._recording = recording
         self._noted: States = {}
         self._origin: States = {}
         self._stateful_dataset = recording and _keeps_its_state(source.dataset)
         self._stateful_iterator: Any = None
         self._position_is_loaded = False
 
+    @functools.cached_property
+    def _generators(self) -> Generators:
+        """Made on first use, because worker_init_fn may seed them anew."""
+        return Generators()
+
     def begin(self) -> None:
         """Start an epoch."""
-        if self._generators:
+        if self._recording:
             self._noted = self._generators.capture()
             self._origin = self._noted if self._source.iterable else {}
         self._fetcher = self._source.make_fetcher(dataset=self._source.dataset)
-        if self._generators and self._source.iterable:
+        if self._recording and self._source.iterable:
             iterator = self._fetcher.dataset_iter
             self._stateful_iterator = iterator if is_stateful(iterator) else None
 
     def take_up(self, bookmark: Bookmark) -> Iterator[None]:
         """Go to `bookmark`. It yields after each batch that has to be loaded again to get there."""
-        assert self._generators
         dataset = self._source.dataset
         present = {**self._generators.capture(), **bookmark.generators}
         if bookmark.steps == 0:
@@ -166,7 +171,6 @@ class Reader:
 
     def disregard_draws(self) -> None:
         """What has been drawn since the last batch was the trainer's."""
-        assert self._generators
         self._noted = self._generators.capture()
 
     def dataset_state(self) -> bytes | None:
@@ -181,7 +185,7 @@ class Reader:
 
     def note(self) -> bytes:
         """What Bookmark.after() needs. It is empty if there is only one more step to count."""
-        if self._generators is None or self._fetcher is None:
+        if not self._recording or self._fetcher is None:
             return b""
         generators = self._generators.capture()
         has_state = self._stateful_dataset or self._stateful_iterator is not None
