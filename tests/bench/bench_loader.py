@@ -10,7 +10,7 @@ def measure(quick: bool) -> list[Table]:
         trial = (python("torch"), HERE / "loader_trial.py", workload)
         contenders = {
             f"{workload}_{loader}": sample(*trial, loader, 0.2 if quick else 1.5)
-            for loader in ("tstage", *(["resumable"] if workload == "tokens" else []), "torch")
+            for loader in ("tstage", "torch")
         }
         return interleave(contenders, rounds=1 if quick else 3)
 
@@ -19,9 +19,6 @@ def measure(quick: bool) -> list[Table]:
         Ratio(f"DataLoader, {workload}", f"{workload}_tstage", f"{workload}_torch", target)
         for workload, target in TARGETS.items()
     ]
-    ratios.append(
-        Ratio("Restarts and state, against neither", "tokens_resumable", "tokens_tstage", 0.9)
-    )
     ratios += [
         Ratio(
             f"DataLoader, memory on {name}",
@@ -32,9 +29,15 @@ def measure(quick: bool) -> list[Table]:
         )
         for name in ("images", "tokens")
     ]
+    recording = sample(python("torch"), HERE / "loader_recording_trial.py", 0.5 if quick else 20)()
     sharing = Ratio("Four trainers on JPEGs, CPU", "sweep_tstage", "sweep_torch", 3, "cpu_ms")
     return [
         Table("One trainer with one persistent worker", rows, ratios),
+        Table(
+            "Tokens, with and without what restarts and resuming need",
+            {name: {"batches_per_s": rate} for name, rate in recording.items()},
+            [Ratio("Restarts and state, against neither", "resumable", "plain", 0.9)],
+        ),
         Table(
             "Four trainers, on one shared loader or on a loader each", compare("sweep"), [sharing]
         ),

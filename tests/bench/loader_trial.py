@@ -1,4 +1,4 @@
-"""usage: loader_trial.py WORKLOAD tstage|resumable|torch SECONDS
+"""usage: loader_trial.py WORKLOAD tstage|torch SECONDS
 
 One round of the loader benchmark. CPU time and memory are those of all its processes, the broker
 included. Memory is sampled after the timed part, because sampling slows everything down.
@@ -20,7 +20,7 @@ import psutil
 import torch
 
 # Torch's rounds are not charged for the memory that importing tstage takes.
-if "torch" not in sys.argv:
+if "tstage" in sys.argv:
     import tstage.torch
 
 WORKER = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
@@ -81,14 +81,11 @@ def one_trainer(workload, loader, seconds):
     arguments = getattr(loader_workloads, workload)() | WORKER
     gc.collect()  # One that fell due just after the fork would copy some 35 MiB, for either loader.
     started = time.perf_counter()
-    if loader == "torch":
-        batches = map(consume, torch.utils.data.DataLoader(**arguments))
-    else:
+    if loader == "tstage":
         os.environ["TSTAGE_SOCKET"] = tstage.Broker().socket
-        if loader == "resumable":
-            batches = map(consume, tstage.torch.StatefulDataLoader(**arguments, max_restarts=1))
-        else:
-            batches = map(consume, tstage.torch.DataLoader(**arguments))
+        batches = map(consume, tstage.torch.DataLoader(**arguments))
+    else:
+        batches = map(consume, torch.utils.data.DataLoader(**arguments))
     next(batches)
     first_batch = time.perf_counter() - started
     for _ in range(WARM_UP):
