@@ -41,17 +41,12 @@ struct trim {
         TRIM_RETIRING
     } stage;
     int64_t due_at;
+    int64_t resume_at; /* while it waits for a check to give it a turn */
+    int64_t retire_by;
+    int64_t next_thorough_at;
     struct shm_sweep sweep;
-    int64_t cost;
     uint64_t reclaim_asked, reclaim_begun, reclaim_ended; /* tickets */
     uint32_t times_unused;
-
-    /* What decides whether the next sweep is thorough. */
-    bool much_is_idle;
-    bool has_grown;
-    uint64_t bytes_mapped;
-    uint64_t most_tuples;
-    int64_t thorough_ended_at, thorough_cost;
 };
 
 struct container {

@@ -4,12 +4,13 @@
 #include <shm/recovery.h>
 
 /* Ends the client's part in an object, other than having it open. The object may be freed. */
-static void withdraw(struct container *container, struct object *object, uint32_t client)
+static void withdraw(struct container *container, struct object *object, uint32_t client,
+                     int64_t *budget)
 {
     const struct shm_kind *kind = object->handle.kind;
     if (kind->withdraw)
         kind->withdraw(&object->handle, client);
-    object_tidy(container, object);
+    object_tidy(container, object, budget);
     if (object->handle.definition.flags & SHM_TEMPORARY && object->creator == client)
         object_destroy(container, object);
     else
@@ -40,9 +41,10 @@ void member_shut_down(struct member *member)
     if (member->shut_down || container_is_damaged(container))
         return;
     member->shut_down = true;
+    int64_t budget = SHM_STRETCH;
     struct object *object;
     for (uint32_t index = 0; (object = next_opened(container, member->opened, &index));)
-        withdraw(container, object, member->id);
+        withdraw(container, object, member->id, &budget);
 }
 
 void departure_recover(struct container *container, uint32_t client, const uint64_t *opened,
@@ -56,13 +58,14 @@ void departure_recover(struct container *container, uint32_t client, const uint6
     container_op(container, &op);
     if (!holds_nothing && !container_succeeded(container, shm_recover_updates(&op, client)))
         return;
+    int64_t budget = SHM_STRETCH;
     struct object *object;
     for (uint32_t index = 0; (object = next_opened(container, opened, &index));) {
         if (shm_set_has(&object->handle.shared->open_by, slot)) {
             shm_recover_object(&object->handle, client);
             shm_set_remove(&object->handle.shared->open_by, slot);
         }
-        withdraw(container, object, client);
+        withdraw(container, object, client, &budget);
     }
     if (holds_nothing) {
         member_vacate_slot(container, slot);

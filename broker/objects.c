@@ -152,7 +152,7 @@ int object_create(struct member *member, const struct shm_request *request, stru
         status = refuse(answer, TSTAGE_INVALID_ARGUMENT,
                         "the object that was offered is not this client's");
     else if ((status = list_new(member, offered, answer)) == TSTAGE_OK)
-        return status;
+        return status; // NOLINT(clang-analyzer-unix.Malloc): the catalog has it
     free(offered);
     return status;
 }
@@ -238,12 +238,12 @@ void object_review(struct container *container, struct object *object)
     catalog_forget(&container->catalog, object);
 }
 
-void object_tidy(struct container *container, const struct object *object)
+void object_tidy(struct container *container, const struct object *object, int64_t *budget)
 {
     struct shm_op op;
     container_op(container, &op);
     if (object->handle.kind->tidy && object->state == OBJECT_NAMED &&
-        !container_succeeded(container, object->handle.kind->tidy(&op, &object->handle)))
+        !container_succeeded(container, object->handle.kind->tidy(&op, &object->handle, budget)))
         container_request_collection(container);
 }
 

@@ -13,8 +13,8 @@ int object_destroy_requested(struct member *member, const struct shm_request *re
                              struct answer *answer);
 /* Moves the object on, and perhaps frees it, if nobody has it open. */
 void object_review(struct container *container, struct object *object);
-/* Does one stretch of what its kind has to tidy, and leaves the rest to a survey. */
-void object_tidy(struct container *container, const struct object *object);
+/* Tidies up to *budget blocks, and leaves the rest to a survey. */
+void object_tidy(struct container *container, const struct object *object, int64_t *budget);
 bool objects_lie_in(const struct container *container, const struct region *region);
 void objects_review(struct container *container);
 /* The first only reads, so a container that fails it is left as it was found. It returns 0, ENOMEM

@@ -237,17 +237,17 @@ static void release(struct broker *broker, struct region *region)
 /* Clients unmap lazily, so closing a file would not be enough to give its pages back. */
 bool regions_discard_some(struct broker *broker)
 {
-    for (struct region *region; (region = TAILQ_FIRST(&broker->discards));) {
-        if (loop_slice_is_over(&broker->loop))
-            return true;
-        uint64_t bytes = shm_min(shm_max(PAGES_STEP, region->page_size), region->filled);
-        region->filled -= bytes;
-        fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)region->filled,
-                  (off_t)bytes);
-        if (region->filled == 0) {
-            TAILQ_REMOVE(&broker->discards, region, link);
-            release(broker, region);
+    EACH_SAFELY (struct region, region, &broker->discards) {
+        while (region->filled > 0) {
+            if (loop_slice_is_over(&broker->loop))
+                return true;
+            uint64_t bytes = shm_min(shm_max(PAGES_STEP, region->page_size), region->filled);
+            region->filled -= bytes;
+            fallocate(region->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)region->filled,
+                      (off_t)bytes);
         }
+        TAILQ_REMOVE(&broker->discards, region, link);
+        release(broker, region);
     }
     return false;
 }

@@ -115,11 +115,26 @@ static bool within_limits(struct region_job *job, uint64_t bytes)
     return false;
 }
 
+/* What the regions that are being filled have yet to take. */
+static uint64_t promised_bytes(const struct broker *broker)
+{
+    uint64_t bytes = 0;
+    const struct container *container;
+    const struct region *region;
+    EACH_CONTAINER (container, broker)
+        TAILQ_FOREACH (region, &container->unfinished_regions, link)
+            bytes += region->kind == PAGE_HUGETLB ? 0 : region->bytes - region->filled;
+    return bytes;
+}
+
 /* Past a cgroup's limit, populating does not fail: it gets somebody killed. */
 static bool within_headroom(struct region_job *job, uint64_t bytes)
 {
     const char *limited_by;
     uint64_t headroom = host_headroom(shm_place_node(job->place), &limited_by);
+    /* Two that both began could fill in turns until neither fits. */
+    if (!job->region)
+        headroom = room_under(headroom, promised_bytes(job->container->broker));
     if (bytes > headroom)
         shm_text_add(new_obstacle(job), "%s has only %s to spare; free some memory there",
                      limited_by, shm_bytes_text(headroom).text);

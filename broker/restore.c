@@ -102,10 +102,10 @@ static void map_region(const struct store_file *file, void *context)
 
 static void discard_unfinished(const struct store_file *file, void *context)
 {
-    struct restore *restore = context;
-    const struct container *container = container_by_instance(restore->broker, file->instance);
-    if (container && !container->refusal)
-        store_unlink(&restore->broker->store, file);
+    struct broker *broker = context;
+    const struct container *container = container_by_instance(broker, file->instance);
+    if (container && !container->refusal && TAILQ_EMPTY(&container->unfinished_regions))
+        store_unlink(&broker->store, file);
 }
 
 static void remember_block(struct shm_op *op, struct shm_block *block, void *last)
@@ -268,6 +268,7 @@ int restore_upgrade(struct container *container, struct answer *answer)
     container->refusal = NULL;
     take_over(container);
     container->is_outdated = false;
+    store_scan(&container->broker->store, STORE_UNFINISHED, discard_unfinished, container->broker);
     return TSTAGE_OK;
 }
 
@@ -322,7 +323,7 @@ bool restore_containers(struct restore *restore, struct broker *broker)
     if (restore->shortage)
         return give_up("cannot adopt the regions in %s, which are left for the next try: %s",
                        shm_quote(broker->options.store).text, strerror(restore->shortage));
-    if (!store_scan(&broker->store, STORE_UNFINISHED, discard_unfinished, restore))
+    if (!store_scan(&broker->store, STORE_UNFINISHED, discard_unfinished, broker))
         return false;
     watch_start(&broker->loop, &restore->closes, store_watch_for_closes(&broker->store),
                 file_closed);

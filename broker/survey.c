@@ -91,7 +91,7 @@ static bool ready_objects(struct container *container, struct shm_op *op)
             object->state = OBJECT_QUIET;
         bool tidies = object->state == OBJECT_NAMED && object->handle.kind->tidy;
         if (tidies)
-            status = object->handle.kind->tidy(op, &object->handle);
+            status = object->handle.kind->tidy(op, &object->handle, &(int64_t){SHM_STRETCH});
         if (status != SHM_UNFINISHED) {
             survey->is_complete &=
                 container_succeeded(container, status) && object->state != OBJECT_DESTROYED;
@@ -164,10 +164,8 @@ static void end(struct container *container)
     survey->not_before = now + survey->cost * COLLECTION_REST_FACTOR;
     if (survey->due_at != SHM_NEVER)
         survey->due_at = survey->not_before;
-    if (survey->collector.collected >= SHM_STRETCH) {
-        container->trim.much_is_idle = true;
+    if (survey->collector.collected >= SHM_STRETCH)
         container->trim.due_at = now;
-    }
     /* A lock that stays held is a stopped client's, which may stay stopped for days. */
     bool complete = survey->is_complete && !survey->skipped_a_region;
     survey->retry_interval =

@@ -4,55 +4,37 @@
 #include "survey.h"
 #include "truncation.h"
 
+#include <shm/pause.h>
+
 #define TRIM_INTERVAL (2 * SHM_SECOND)
 #define TRIM_TICK (TRIM_INTERVAL / 8)
 #define TRIMS_BEFORE_DROP 3
 
-/* With no sign that it will pay, a thorough sweep waits this many times as long as the
- * last took. */
-#define TRIM_REST_FACTOR 500
-#define RECLAIM_REST_FACTOR 20
+/* After a thorough sweep that freed nothing, a trim waits this long for each block before
+ * the next. */
+#define REST_FOR_EACH_BLOCK (10 * SHM_US)
+
+#define TURN_POLL SHM_MS
+#define CHECKER_PATIENCE (5 * SHM_PAUSE_LEASE)
 
 static bool is_reclaiming(const struct trim *trim)
 {
     return trim->reclaim_begun != trim->reclaim_ended;
 }
 
-/* A client's word that it has closed is lost if the socket is full, or the broker new. Returns how
- * many tuples the container holds. */
-static uint64_t review(struct container *container)
+/* A client's word that it has closed is lost if the socket is full, or the broker new. */
+static void review(struct container *container)
 {
     struct member *member;
     TAILQ_FOREACH (member, &container->members, link)
         if (shm_load(&container->space.root->slots[shm_client_slot(member->id)].shut_down) ==
             member->id)
             member_shut_down(member);
-    uint64_t tuples = 0;
+    int64_t budget = SHM_STRETCH;
     EACH_SAFELY (struct object, object, &container->catalog.objects) {
-        tuples += shm_tuples_held(object->handle.shared);
-        object_tidy(container, object);
+        object_tidy(container, object, &budget);
         object_review(container, object);
     }
-    return tuples;
-}
-
-/* A sweep that is not thorough can miss a run of idle blocks in a long list of busy ones. That is
- * likely after a collection, a fall in the number of tuples, or a spell of growth. */
-static bool should_be_thorough(struct container *container, uint64_t tuples)
-{
-    struct trim *trim = &container->trim;
-    bool is_growing = container->bytes_mapped > trim->bytes_mapped;
-    uint64_t fall = trim->most_tuples - shm_min(tuples, trim->most_tuples);
-    trim->much_is_idle |=
-        fall > SHM_STRETCH + trim->most_tuples / 64 || (trim->has_grown && !is_growing);
-    trim->has_grown = is_growing;
-    trim->bytes_mapped = container->bytes_mapped;
-    int64_t rest =
-        trim->thorough_cost * (is_reclaiming(trim) ? RECLAIM_REST_FACTOR : TRIM_REST_FACTOR);
-    bool thorough = trim->much_is_idle || shm_now() >= trim->thorough_ended_at + rest;
-    trim->most_tuples = thorough ? tuples : shm_max(trim->most_tuples, tuples);
-    trim->much_is_idle = false;
-    return thorough;
 }
 
 static void begin(struct container *container)
@@ -61,12 +43,16 @@ static void begin(struct container *container)
     container_inspect_files(container);
     if (container_is_damaged(container))
         return;
-    /* A reclaim may be cutting a trim short. */
-    trim->much_is_idle |= trim->stage == TRIM_SWEEPING && trim->sweep.thorough;
-    trim->sweep = (struct shm_sweep){.reach = is_reclaiming(trim) ? SHM_SWEEP_ALL : SHM_SWEEP_TRIM,
-                                     .thorough = should_be_thorough(container, review(container))};
-    trim->cost = 0;
+    review(container);
+    trim->sweep = (struct shm_sweep){.reach = is_reclaiming(trim) ? SHM_SWEEP_ALL : SHM_SWEEP_TRIM};
     trim->stage = TRIM_SWEEPING;
+}
+
+/* Only a reclaim does this. A trim leaves its work to the next, and the check its totals. */
+static void wait_for_checker(struct container *container)
+{
+    shm_pause_ask_for_turn(container->space.root);
+    container->trim.resume_at = shm_now() + TURN_POLL;
 }
 
 /* A trim takes only a region from which nothing has been cut since the last trim saw it empty. */
@@ -85,10 +71,11 @@ static void choose_regions(struct container *container)
     }
 }
 
+/* The first sweep can miss idle blocks in a long list of busy ones. If such blocks seem to be all
+ * that keeps a region, a thorough one follows. */
 static void sweep(struct container *container)
 {
     struct trim *trim = &container->trim;
-    int64_t began = shm_now();
     struct shm_op op;
     container_op(container, &op);
     bool has_only_root =
@@ -97,35 +84,48 @@ static void sweep(struct container *container)
         has_only_root && !is_reclaiming(trim) ? SHM_OK : shm_sweep(&op, &trim->sweep);
     while (status == SHM_UNFINISHED && !loop_slice_is_over(&container->broker->loop))
         status = shm_sweep(&op, &trim->sweep);
-    trim->cost += shm_now() - began;
     if (status == SHM_UNFINISHED)
         return;
-    /* The next makes up for what a check's pause or a held lock kept from this one. */
-    bool whole = container_succeeded(container, status) && !trim->sweep.obstacle;
-    if (trim->sweep.thorough) {
-        trim->much_is_idle |= status == SHM_PAUSED || (!whole && trim->sweep.freed >= SHM_STRETCH);
-        trim->thorough_ended_at = shm_now();
-        trim->thorough_cost = trim->cost;
+    if (status == SHM_PAUSED && is_reclaiming(trim)) {
+        wait_for_checker(container);
+        return;
     }
+
+    int64_t now = shm_now();
+    if (container_succeeded(container, status) && !trim->sweep.thorough &&
+        (is_reclaiming(trim) || now >= trim->next_thorough_at) && shm_thorough_sweep_may_pay(&op)) {
+        trim->sweep = (struct shm_sweep){
+            .reach = is_reclaiming(trim) ? SHM_SWEEP_ALL : SHM_SWEEP_LONG, .thorough = true};
+        return;
+    }
+    if (trim->sweep.thorough && !trim->sweep.freed)
+        trim->next_thorough_at = now + (int64_t)trim->sweep.visited * REST_FOR_EACH_BLOCK;
     if (!container_is_damaged(container))
         choose_regions(container);
+    trim->retire_by = now + CHECKER_PATIENCE;
     trim->stage = TRIM_RETIRING;
 }
 
-/* False if the slice ended first. */
+/* False if it has to go on later. */
 static bool retire(struct container *container)
 {
     EACH_SAFELY (struct region, region, &container->regions) {
         if (!region->to_retire)
             continue;
-        region->to_retire = false;
-        if (!shm_region_is_empty(&container->space, region->number))
+        region->to_retire = shm_region_is_empty(&container->space, region->number);
+        if (!region->to_retire)
             continue;
         /* The broker points into an object's region, whatever a stray store says of its heap. */
-        if (objects_lie_in(container, region))
+        if (objects_lie_in(container, region)) {
             container_succeeded(container, SHM_DAMAGED);
-        else if (shm_region_retire(&container->space, region->number))
+        } else if (shm_region_retire(&container->space, region->number)) {
             region_free(container, region, true);
+        } else if (is_reclaiming(&container->trim) && shm_now() < container->trim.retire_by) {
+            wait_for_checker(container);
+            return false;
+        } else {
+            region->to_retire = false;
+        }
         if (container_is_damaged(container) || loop_slice_is_over(&container->broker->loop))
             return false;
     }
@@ -156,7 +156,7 @@ int64_t trim_due(const struct container *container)
     const struct trim *trim = &container->trim;
     if (trim->reclaim_asked > trim->reclaim_ended && !is_reclaiming(trim))
         return awaits_survey(container) ? container->survey.next_slice_at : 0;
-    return trim->stage == TRIM_IDLE ? trim->due_at : 0;
+    return trim->stage == TRIM_IDLE ? trim->due_at : trim->resume_at;
 }
 
 void trim_run(struct container *container)
@@ -171,6 +171,8 @@ void trim_run(struct container *container)
         if (shm_now() < trim->due_at)
             return;
         begin(container);
+    } else if (shm_now() < trim->resume_at) {
+        return;
     }
     if (trim->stage == TRIM_SWEEPING && !container_is_damaged(container))
         sweep(container);

@@ -64,8 +64,7 @@ static void free_binding(struct binding *binding)
          * taken. */
         struct shm_op op;
         shm_op_init(&op, &source->client->space, SHM_PLACE_HOST);
-        while (source->handle.kind->tidy(&op, &source->handle) == SHM_UNFINISHED)
-            ;
+        source->handle.kind->tidy(&op, &source->handle, &(int64_t){INT64_MAX});
     }
     object_leave(source);
     free(binding);

@@ -7,7 +7,7 @@
 #include <shm/tables.h>
 
 /* Precedes a get from a queue, or a put, that is about to poll the other side. It may pause. */
-void pace_poll(const struct call *call, tstage_object *queue, bool producing);
+void pace_poll(const struct call *call, tstage_object *object, bool producing);
 
 static inline void pace_put(const struct call *call, tstage_object *queue)
 {

@@ -6,7 +6,6 @@
 #include <shm/holders.h>
 #include <shm/txn.h>
 
-#define LASTING_CLASS 0
 #define LARGE_UNITS 256 /* 64 KiB */
 #define PAGE_UNITS 16
 
@@ -153,7 +152,7 @@ static SLOW_PATH enum shm_status cut(struct shm_op *op, struct shm_class *list,
 static enum shm_status obtain(struct shm_op *op, struct shm_want want, struct shm_block **out)
 {
     uint32_t size_class =
-        want.pool == SHM_POOL_LASTING ? LASTING_CLASS : shm_size_class(want.units);
+        want.pool == SHM_POOL_LASTING ? SHM_LASTING_CLASS : shm_size_class(want.units);
     struct shm_class *list = &op->lane->classes[size_class];
     uint64_t warmth = shm_load(&list->warmth);
     if (RARELY(warmth != SHM_WARM)) {

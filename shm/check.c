@@ -277,7 +277,9 @@ static bool check_object(struct shm_check *check, const struct shm_handle *objec
                "it owns a block that it does not refer to", object->ref);
     }
 
-    /* The contents of a destroyed object are collected in no order. */
+    /* The contents of a destroyed object are collected in no order. The fence keeps our reads of
+     * their owners ahead of this test. */
+    atomic_thread_fence(memory_order_acquire);
     if (shm_is_destroyed(object)) {
         tally->finding.text[0] = '\0';
         return true;

@@ -76,9 +76,8 @@ static enum shm_status drop_oldest(struct shm_op *op, const struct shm_handle *f
     return status;
 }
 
-/* Drops up to `limit` tuples that readers which have left had not taken, and counts the readers
- * that remain. */
-static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, uint64_t limit,
+/* Drops what readers that have left had not taken, and counts those that remain. */
+static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, int64_t *budget,
                              uint32_t *remaining)
 {
     *remaining = 0;
@@ -93,9 +92,11 @@ static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, u
         struct shm_ring ring;
         enum shm_status status = shm_ring_at(op, shm_load(&reader->ring), &ring);
         for (uint32_t left = status == SHM_OK ? shm_ring_count(&ring) : 0; left && status == SHM_OK;
-             left--)
+             left--) {
             status =
-                limit-- ? shm_txn_end(op, drop_oldest(op, feed, &ring)) : shm_unfinished(op, 0);
+                *budget > 0 ? shm_txn_end(op, drop_oldest(op, feed, &ring)) : shm_unfinished(op, 0);
+            *budget -= feed->definition.component_count;
+        }
         if (status != SHM_OK)
             return status;
         shm_object_set(op, feed, &reader->ring, 0);
@@ -121,7 +122,7 @@ static enum shm_status begin_producing(struct shm_op *op, const struct shm_handl
         shm_event_notify(&shared->readable.event);
     }
     shm_wait_for(op, &shared->writable.event, SHM_WAIT_READERS);
-    return prune(op, feed, UINT64_MAX, readers);
+    return prune(op, feed, &(int64_t){INT64_MAX}, readers);
 }
 
 struct audience {
@@ -238,7 +239,7 @@ static enum shm_status add_reader(struct shm_op *op, const struct shm_handle *fe
                                   struct shm_reader **out)
 {
     uint32_t readers;
-    enum shm_status status = prune(op, feed, UINT64_MAX, &readers);
+    enum shm_status status = prune(op, feed, &(int64_t){INT64_MAX}, &readers);
     if (status != SHM_OK)
         return status;
     uint32_t index = 0;
@@ -356,7 +357,7 @@ static void withdraw(const struct shm_handle *feed, uint32_t client)
     }
 }
 
-static enum shm_status tidy(struct shm_op *op, const struct shm_handle *feed)
+static enum shm_status tidy(struct shm_op *op, const struct shm_handle *feed, int64_t *budget)
 {
     bool needed = false;
     for (uint32_t i = 0; i < reader_limit(feed); i++) {
@@ -365,11 +366,10 @@ static enum shm_status tidy(struct shm_op *op, const struct shm_handle *feed)
     }
     if (!needed)
         return SHM_OK;
-    uint64_t limit = SHM_STRETCH / feed->definition.component_count;
     uint32_t readers;
     enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
     if (status == SHM_OK)
-        status = shm_update_end(op, &feed->shared->in, prune(op, feed, limit, &readers));
+        status = shm_update_end(op, &feed->shared->in, prune(op, feed, budget, &readers));
     return status;
 }
 

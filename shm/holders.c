@@ -44,7 +44,7 @@ SLOW_PATH bool shm_any_cell_set(struct shm_op *op, struct shm_block *block, uint
         if (!shm_load(&run.block->more_cells))
             return false;
     } while (shm_cells_next(op, &run));
-    return true;
+    return op->fault != SHM_OK;
 }
 
 static enum shm_status extend(struct shm_op *op, struct shm_block *last)

@@ -281,8 +281,9 @@ static bool check_trie(struct shm_tally *tally, uint64_t slot, uint64_t prefix, 
     }
 
     uint64_t own_shift = shm_load(&block->digit_shift);
-    if (!shm_expect_owned(tally, block, ref) ||
-        !shm_expect(tally, own_shift < shift, "a node is malformed", ref))
+    if (own_shift >= shift)
+        return shm_expect(tally, false, "a node is malformed", ref);
+    if (!shm_expect_owned(tally, block, ref))
         return false;
     uint64_t children = 0;
     uint64_t above = key >> own_shift & ~(uint64_t)(SHM_TRIE_FANOUT - 1);

@@ -84,6 +84,11 @@ bool shm_pause_end(struct shm_op *op, struct shm_pause *pause)
     return held;
 }
 
+void shm_pause_ask_for_turn(struct shm_root *root)
+{
+    atomic_fetch_or(&root->resumed.word, SHM_EVENT_SLEEPERS);
+}
+
 uint32_t shm_find_checker(struct shm_root *root)
 {
     struct shm_waiter waiter;

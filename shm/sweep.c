@@ -4,6 +4,7 @@
 #include <shm/txn.h>
 
 #define WARM_LIST_LENGTH 256
+#define PROBE_STEPS 8
 #define FEW_IDLE (SHM_STRETCH / 16)
 
 /* Freeing a block changes 4 words of its own list and chain, 2 of each extension, and at most 20 of
@@ -37,6 +38,8 @@ static enum shm_status unlist(struct shm_op *op, struct shm_class *list, struct 
 static bool needs_sweep(struct shm_class *list, enum shm_sweep_reach reach)
 {
     uint64_t count = shm_load(&list->count);
+    if (reach == SHM_SWEEP_LONG)
+        return count > SHM_STRETCH;
     bool warm = shm_load(&list->warmth) != SHM_COLD;
     if (warm && reach == SHM_SWEEP_TRIM)
         shm_store(&list->warmth, SHM_COLD);
@@ -87,13 +90,6 @@ static enum shm_status sweep_stretch(struct shm_op *op, struct shm_class *list,
     return SHM_OK;
 }
 
-/* A few idle blocks are worth a longer search if they are large: one stretch for each 4 KiB of a
- * block. Classes double every four, and class 12 has blocks of 4 KiB. */
-static uint64_t poor_stretches_allowed(ptrdiff_t size_class)
-{
-    return size_class < 12 ? 1 : UINT64_C(1) << (size_class - 12) / 4;
-}
-
 /* Leaves sweep->unvisited at 0 when it is done with the list. */
 static enum shm_status sweep_list(struct shm_op *op, struct shm_lane *lane, struct shm_class *list,
                                   struct shm_sweep *sweep)
@@ -104,7 +100,6 @@ static enum shm_status sweep_list(struct shm_op *op, struct shm_lane *lane, stru
                          ours && sweep->reach == SHM_SWEEP_SPARING ? SHM_SWEEP_ALL : sweep->reach))
             return SHM_OK;
         sweep->unvisited = UINT64_MAX;
-        sweep->poor_stretches = 0;
     }
     if (!shm_lock_try(&lane->lock, op->space->client)) {
         sweep->obstacle = &lane->lock;
@@ -122,8 +117,7 @@ static enum shm_status sweep_list(struct shm_op *op, struct shm_lane *lane, stru
     if (!ours && sweep->freed > freed_before && shm_load(&list->warmth) == SHM_WARM)
         shm_store(&list->warmth, SHM_SWEPT_WHILE_WARM);
     shm_lane_leave(op);
-    if (status == SHM_OK && !sweep->thorough && sweep->freed - freed_before < FEW_IDLE &&
-        ++sweep->poor_stretches >= poor_stretches_allowed(list - lane->classes))
+    if (status == SHM_OK && !sweep->thorough && sweep->freed - freed_before < FEW_IDLE)
         sweep->unvisited = 0;
     return status;
 }
@@ -152,4 +146,48 @@ enum shm_status shm_sweep(struct shm_op *op, struct shm_sweep *sweep)
     sweep->is_second_round = true;
     sweep->list = 0;
     return shm_unfinished(op, 0);
+}
+
+struct probe {
+    bool has_long_list[SHM_CLASSES];
+    bool met_busy, met_idle_of_long_list;
+};
+
+static void probe_block(struct shm_op *op, struct shm_block *block, void *context)
+{
+    struct probe *probe = context;
+    if (shm_load(&block->owner) == SHM_OWNER_HEAP)
+        return;
+    enum shm_block_kind kind = shm_block_kind(block);
+    bool is_lasting = kind == SHM_BLOCK_OBJECT || kind == SHM_BLOCK_RING;
+    probe->met_busy |= !shm_block_is_idle(op, block);
+    probe->met_idle_of_long_list |=
+        probe->has_long_list[is_lasting ? SHM_LASTING_CLASS
+                                        : shm_size_class(shm_load(&block->units))];
+}
+
+bool shm_thorough_sweep_may_pay(struct shm_op *op)
+{
+    const struct shm_root *root = op->space->root;
+    struct probe probe = {0};
+    bool any_long_list = false;
+    for (const struct shm_lane *lane = root->lanes; lane < root->lanes + SHM_LANES; lane++)
+        for (uint32_t i = 0; i < SHM_CLASSES && shm_load(&lane->ever_used); i++)
+            if (shm_load(&lane->classes[i].count) > SHM_STRETCH)
+                any_long_list = probe.has_long_list[i] = true;
+
+    for (uint32_t index = SHM_ROOT_REGION + 1; any_long_list && index < shm_region_limit(root);
+         index++) {
+        struct shm_walk walk = {
+            .number = shm_live_region(root, index), .visit = probe_block, .context = &probe};
+        if (!shm_space_find(op->space, walk.number))
+            continue;
+        probe.met_busy = probe.met_idle_of_long_list = false;
+        for (int steps = 0; steps < SHM_STRETCH && !probe.met_busy; steps += PROBE_STEPS)
+            if (shm_heap_walk(op, &walk, PROBE_STEPS) != SHM_UNFINISHED)
+                break;
+        if (!probe.met_busy && probe.met_idle_of_long_list)
+            return true;
+    }
+    return false;
 }

@@ -79,6 +79,38 @@ def test_a_destroyed_map_makes_room_for_the_very_next_allocation_anywhere(daemon
     assert other.empty(80 * MIB, "uint8").nbytes == 80 * MIB
 
 
+def test_a_few_released_tensors_among_many_make_room_for_the_very_next_allocation(daemons):
+    daemon = daemons("--max-memory", "64M").start()
+    client, other = daemon.connect(), daemon.connect("other")
+    kept, few, before = [], [], 0
+    while len(kept) < 100_000 or mapped(daemon) == before:
+        kept += few
+        before = mapped(daemon)
+        few = [client.empty(8, "uint8") for _ in range(2000)]
+    wanted = 61 * MIB - before
+    for _ in range(2):
+        with pytest.raises(tstage.ResourceExhausted):
+            other.empty(wanted, "uint8")
+    few.clear()
+    assert other.empty(wanted, "uint8").nbytes == wanted
+
+
+def test_a_running_check_gets_no_allocation_refused(daemons, peer):
+    def keep_checking():
+        yield
+        while True:
+            client.check()
+
+    daemon = daemons("--max-memory", "80M").start()
+    client, other = daemon.connect(), daemon.connect("other")
+    fill(client, 50_000)
+    checker = peer(keep_checking)
+    checker.result()
+    checker.resume()
+    for allocator in [client, other] * 10:
+        assert allocator.empty(40 * MIB, "uint8").nbytes == 40 * MIB
+
+
 def test_a_dead_readers_long_backlog_is_dropped(client, peer):
     def read_nothing():
         _reader = reader_of(feed)

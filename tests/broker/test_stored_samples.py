@@ -85,7 +85,8 @@ def test_a_samples_live_client_keeps_what_it_held_until_it_ends(store, daemons):
 def test_files_of_an_older_release_are_untouched_until_its_clients_have_left(
     archive, then, store, daemons
 ):
-    unpack(archive, store)
+    unfinished = region_files(unpack(archive, store))[0].with_suffix(".9.new")
+    unfinished.touch()
     before = fingerprint(store.iterdir())
     daemon = daemons("--hugetlbfs", store)
     with makers_presence(store):
@@ -105,3 +106,4 @@ def test_files_of_an_older_release_are_untouched_until_its_clients_have_left(
     if then == "wait":
         until(lambda: not daemon.container("sample")["outdated"])
     assert_gives_back_every_value(daemon.connect("sample"))
+    assert not unfinished.exists()

@@ -102,18 +102,21 @@ static void a_sweep_costs_what_it_frees_unless_it_is_thorough(void)
     CU_ASSERT(shm_region_is_empty(op->space, TEST_REGION));
 }
 
-static void a_sweep_finds_one_idle_block_among_many_large_ones(void)
+static void a_thorough_sweep_is_advised_only_if_it_may_empty_a_region(void)
 {
-    enum {
-        BLOCKS = 3 * SHM_STRETCH
-    };
-    static struct shm_block *blocks[BLOCKS];
-    struct shm_op *op = container_new(UINT64_C(256) << 20);
-    for (int i = 0; i < BLOCKS; i++)
-        blocks[i] = allocate(op, 1 << 16);
-    shm_block_release(blocks[7]);
-    struct shm_sweep sweep = sweep_in_stretches(op, false);
-    CU_ASSERT(sweep.visited == BLOCKS && sweep.freed == 1);
+    static struct shm_block *blocks[MANY];
+    struct shm_op *op = container_new(UINT64_C(32) << 20);
+    for (int i = 0; i < MANY; i++)
+        blocks[i] = allocate(op, 8);
+    for (int i = 0; i < MANY; i++)
+        if (i != 100)
+            shm_block_release(blocks[i]);
+    CU_ASSERT_FALSE(shm_thorough_sweep_may_pay(op));
+    shm_block_release(blocks[100]);
+    CU_ASSERT(shm_thorough_sweep_may_pay(op));
+    container_sweep(op);
+    shm_block_release(allocate(op, 8));
+    CU_ASSERT_FALSE(shm_thorough_sweep_may_pay(op));
 }
 
 static struct shm_handle table;
@@ -242,7 +245,7 @@ const struct test_case test_cases[] = {
     CASE(a_walk_visits_each_lasting_block_once_however_the_rest_merge),
     CASE(a_survey_passes_a_held_lock_and_keeps_new_cuts_out),
     CASE(a_sweep_costs_what_it_frees_unless_it_is_thorough),
-    CASE(a_sweep_finds_one_idle_block_among_many_large_ones),
+    CASE(a_thorough_sweep_is_advised_only_if_it_may_empty_a_region),
     CASE(a_large_map_is_checked_in_slices),
     CASE(a_large_queue_is_checked_in_slices),
     CASE(a_large_feed_is_checked_in_slices),

@@ -3,7 +3,10 @@
 
 #include <shm/op.h>
 
-/* Four classes for each doubling. Class 0 holds no size. */
+/* It holds no size, so a lane uses it for the blocks of SHM_POOL_LASTING. */
+#define SHM_LASTING_CLASS 0
+
+/* Four classes for each doubling. */
 static inline uint32_t shm_size_class(uint64_t units)
 {
     if (units < 8)

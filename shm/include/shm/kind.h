@@ -42,8 +42,9 @@ struct shm_kind {
     void (*recover)(const struct shm_handle *object, uint32_t client);
     /* Ends the part of a client that has closed or died. Takes no lock, and is safe to repeat. */
     void (*withdraw)(const struct shm_handle *object, uint32_t client);
-    /* Drops what withdrawn clients have left behind. SHM_UNFINISHED after a stretch of that. */
-    enum shm_status (*tidy)(struct shm_op *op, const struct shm_handle *object);
+    /* Drops what withdrawn clients have left behind, and takes the blocks off *budget.
+     * SHM_UNFINISHED if that runs out first. */
+    enum shm_status (*tidy)(struct shm_op *op, const struct shm_handle *object, int64_t *budget);
 
     /* Goes on with the tally (tally.h). False if it ran out of steps before the end. */
     bool (*check)(struct shm_tally *tally);

@@ -31,6 +31,9 @@ bool shm_pause_end(struct shm_op *op, struct shm_pause *pause);
 /* For the holder of a lane, who has seen the root's `pause_ends` set: SHM_OK or SHM_PAUSED. */
 enum shm_status shm_pause_obey(struct shm_op *op);
 
+/* For one who does not sleep: makes the checker let the others run after its present slice. */
+void shm_pause_ask_for_turn(struct shm_root *root);
+
 /* A client that is checking the container, or 0. */
 uint32_t shm_find_checker(struct shm_root *root);
 /* The same, or else one that stays in the middle of an update, as a stopped process does. */

@@ -9,26 +9,29 @@ enum shm_sweep_reach {
     SHM_SWEEP_ALL,
     SHM_SWEEP_SPARING, /* leaves other lanes' warm lists */
     SHM_SWEEP_TRIM,    /* leaves every warm list, and makes it cold */
+    SHM_SWEEP_LONG,    /* takes only the lists that are longer than a stretch */
 };
 
 /* All but the first two fields start at zero. */
 struct shm_sweep {
     enum shm_sweep_reach reach;
-    /* Otherwise it leaves a list after a stretch with few idle blocks, or after several if the
-     * blocks are large. It then costs about what it frees, and the next sweep goes on from there.
-     */
+    /* Otherwise it leaves a list after a stretch with few idle blocks, and so costs about what it
+     * frees. The next sweep of that list goes on from there. */
     bool thorough;
 
     uint64_t visited;
     uint64_t freed;
     struct shm_lock *obstacle; /* a held lock behind which blocks were skipped, or NULL */
 
-    uint32_t list;           /* among those of all lanes */
-    uint64_t unvisited;      /* in that list; 0 before it has been begun */
-    uint64_t poor_stretches; /* of that list */
+    uint32_t list;      /* among those of all lanes */
+    uint64_t unvisited; /* in that list; 0 before it has been begun */
     bool let_go_of_extensions, is_second_round;
 };
 
 /* Does about one stretch, and returns SHM_UNFINISHED until the end. After a status that asks for
  * another try, it goes on where it was. */
 enum shm_status shm_sweep(struct shm_op *op, struct shm_sweep *sweep);
+
+/* Whether a thorough sweep might empty a region that another has left. It looks at each region only
+ * as far as the first block that is in use, and takes no lock, so the answer is a hint. */
+bool shm_thorough_sweep_may_pay(struct shm_op *op);

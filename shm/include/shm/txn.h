@@ -43,8 +43,9 @@ static inline void shm_lane_leave(struct shm_op *op)
 /* Follows the taking of op->lane's lock, and gives that back unless updates may be made. */
 static inline enum shm_status shm_lane_admit(struct shm_op *op)
 {
-    /* [pause] Relaxed: the lane's lock orders it. Pairs with shm_pause_begin(). */
-    if (USUALLY(!shm_load(&op->space->root->pause_ends)) || shm_pause_obey(op) == SHM_OK)
+    /* [pause] The lane's lock shows us a pause that has begun. Acquire: a checker's reads come
+     * before our stores. */
+    if (USUALLY(!shm_load_acquire(&op->space->root->pause_ends)) || shm_pause_obey(op) == SHM_OK)
         return SHM_OK;
     shm_lane_leave(op);
     return SHM_PAUSED;
