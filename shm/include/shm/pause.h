@@ -11,7 +11,9 @@
 
 #include <shm/op.h>
 
+#ifndef SHM_PAUSE_LEASE
 #define SHM_PAUSE_LEASE (20 * SHM_MS)
+#endif
 
 /* Private to the checker. It starts zeroed. */
 struct shm_pause {
