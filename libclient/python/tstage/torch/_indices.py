@@ -82,6 +82,11 @@ class Mark(NamedTuple):
     states: dict[str, Any]  # the state_dict() of the sampler and of its iterator, if they have one
 
 
+def _own(indices: Any) -> Any:
+    """A batch sampler may refill the list that it has yielded, which we need until delivery."""
+    return indices.copy() if type(indices) is list else indices
+
+
 class Indices:
     """A pass that keeps no record."""
 
@@ -92,7 +97,7 @@ class Indices:
         self._iterator = iter(_internals.index_sampler_of(loader))
 
     def draw(self) -> Any:
-        indices = next(self._iterator)
+        indices = _own(next(self._iterator))
         self.drawn += 1
         return indices
 
@@ -133,6 +138,7 @@ class RecordedIndices(Indices):
         self._found: dict[int, dict[str, bytes]] = {}  # as it found them, if that was different
         self._epochs: dict[int, dict[str, int]] = {}
         self._first_checksum: int | None = None
+        self._last: Any = None  # the indices of the last step
         self._exhausted = False
 
         # Torch's BatchSampler has no state of its own, and hides its sampler's iterator.
@@ -210,7 +216,7 @@ class RecordedIndices(Indices):
 
     def _advance(self) -> Any:
         try:
-            indices = next(self._iterator)
+            indices = self._last = _own(next(self._iterator))
         except StopIteration:
             self._exhausted = True
             raise
@@ -231,6 +237,7 @@ class RecordedIndices(Indices):
             "generators": dict(self._found),
             "epochs": dict(self._epochs),
             "first_checksum": self._first_checksum,
+            "last_checksum": None if self._draws_only_at_first else _checksum(self._last),
         }
 
     def replay(self, saved: dict[str, Any], wanted: set[int]) -> dict[int, tuple[Any, Mark]]:
@@ -244,10 +251,17 @@ class RecordedIndices(Indices):
         self.drawn = self.mark.step
         generators, epochs = self._generators.capture(), self._surroundings.epochs()
         try:
-            return self._run_again(saved["drawn"], saved["exhausted"], wanted)
+            steps = self._run_again(saved["drawn"], saved["exhausted"], wanted)
         finally:
             self._generators.restore(generators)
             self._surroundings.set_epochs(epochs)
+        if self._last is not None and saved["last_checksum"] not in (None, _checksum(self._last)):
+            raise ValueError(
+                "the state does not fit this loader: its sampler gives other indices than it did. "
+                "One whose later steps depend on random draws all through the epoch needs "
+                "state_dict() and load_state_dict()."
+            )
+        return steps
 
     def _go_back_to(self, step: int) -> None:
         self._generators.restore(self._found.get(step, {}))

@@ -51,6 +51,7 @@ class InlineIterator(EpochIterator):
         schedule.begin_delivery()
         schedule.order()
         if not schedule.pending:
+            schedule.end_delivery()
             schedule.finished = True
             raise StopIteration
         batch = schedule.awaited()
@@ -68,3 +69,4 @@ class InlineIterator(EpochIterator):
         self.schedule.arrive(batch, True, self._reader.note())
         self.schedule.take_ready()
         self.schedule.delivered += not self.schedule.finished
+        self.schedule.end_delivery()

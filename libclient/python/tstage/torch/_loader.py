@@ -80,7 +80,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
         given: Callable[[Any], Any] = vars(self)["collate_fn"]
-        return carrying(given, pin=self.pin_memory) if self.num_workers else given
+        return carrying(given, pin=self.pin_memory) if vars(self).get("num_workers") else given
 
     @collate_fn.setter
     def collate_fn(self, function: Callable[[Any], Any]) -> None:

@@ -1,12 +1,14 @@
 """Loads batches from a dataset, and can take up from where another process left off."""
 
+import contextlib
 import functools
+import inspect
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterDataPipe
+from torch.utils.data import IterableDataset, IterDataPipe
 from torch.utils.data.graph_settings import apply_random_seed
 
 from tstage.torch._generators import Generators, States, differences
@@ -48,6 +50,16 @@ def is_stateful(thing: object) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
+def _saves_unasked(thing: Any) -> bool:
+    """Some streaming datasets have a state_dict() that needs arguments, which we cannot give."""
+    try:
+        return is_stateful(thing) and inspect.signature(thing.state_dict).bind() is not None
+    except TypeError:
+        return False
+    except ValueError:  # It is written in C, and has no signature.
+        return True
+
+
 def _is_hugging_face_stream(dataset: object) -> bool:
     """Its state is only a position, and one that is loaded applies to every later pass too."""
     return hasattr(dataset, "_starting_state_dict")
@@ -64,12 +76,39 @@ def _has_shuffle_buffer(examples: object) -> bool:
 def _keeps_its_state(dataset: Any) -> bool:
     if _is_hugging_face_stream(dataset):
         return not _has_shuffle_buffer(dataset._ex_iterable)
-    return is_stateful(dataset)
+    return _saves_unasked(dataset)
 
 
 def seed_datapipe(dataset: object, seed: int | None) -> None:
     if isinstance(dataset, IterDataPipe) and seed is not None:
         apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+
+
+def _same(one: Any, other: Any) -> bool:
+    """For states, in which == fails on arrays, and equal tensors have unequal pickles."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        return one.equal(other)
+    return pickle.dumps(one) == pickle.dumps(other)
+
+
+def _finish_last_epoch(dataset: Any, state: bytes) -> None:
+    """A dataset may take a loaded state as the start of its next pass, which would then be empty.
+
+    So it gets a pass in which to use that up. If the pass moves it on, the state was no such thing.
+    """
+    generators = Generators()
+    before = generators.capture()
+    iterator = iter(dataset)
+    if inspect.isgeneratorfunction(type(dataset).__iter__):
+        with contextlib.suppress(Exception), contextlib.closing(iterator):
+            next(iterator)
+    if not _same(dataset.state_dict(), pickle.loads(state)["dataset"]):
+        dataset.load_state_dict(pickle.loads(state)["dataset"])
+    generators.restore(before)
 
 
 def carry_over(dataset: Any, state: bytes | None) -> None:
@@ -78,6 +117,8 @@ def carry_over(dataset: Any, state: bytes | None) -> None:
         states = pickle.loads(state)
         for key in states.keys() & {"dataset", "dataset as its own iterator"}:
             dataset.load_state_dict(states[key])
+        if "dataset" in states and isinstance(dataset, IterableDataset):
+            _finish_last_epoch(dataset, state)
 
 
 class Reader:
@@ -106,7 +147,7 @@ class Reader:
         self._fetcher = self._source.make_fetcher(dataset=self._source.dataset)
         if self._recording and self._source.iterable:
             iterator = self._fetcher.dataset_iter
-            self._stateful_iterator = iterator if is_stateful(iterator) else None
+            self._stateful_iterator = iterator if _saves_unasked(iterator) else None
 
     def take_up(self, bookmark: Bookmark) -> Iterator[None]:
         """Go to `bookmark`. It yields after each batch that has to be loaded again to get there."""

@@ -52,6 +52,8 @@ class Schedule:
         self._arrived: collections.deque[Batch] = collections.deque()
         self._turn = 0
         self._retired: set[int] = set()  # workers whose iterable dataset has run out
+        self._ended: set[int] = set()  # the same, as soon as that has arrived
+        self._delivered_before: int | None = None  # set while a delivery is under way
         self._latest: list[Batch] = []  # the last delivery, after the ends met on the way to it
 
     def _choose_worker(self) -> int | None:
@@ -81,10 +83,18 @@ class Schedule:
         return batch
 
     def owed_by(self, worker: int) -> list[Batch]:
+        if worker in self._ended:
+            return []
         return [batch for batch in self.pending if batch.worker == worker and not batch.arrival]
 
-    def arrive(self, batch: Batch, arrival: object, note: bytes | None) -> None:
+    def arrive(
+        self, batch: Batch, arrival: object, note: bytes | None, *, is_end: bool = False
+    ) -> None:
         """A worker's batches arrive in their order. Without a `note`, nothing is recorded."""
+        if batch.worker in self._ended:
+            return  # A new worker repeats the end of the one whose place it took.
+        if is_end:
+            self._ended.add(batch.worker)
         batch.arrival = arrival
         if note is not None:
             batch.before = self.made[batch.worker]
@@ -116,7 +126,12 @@ class Schedule:
         return batch
 
     def begin_delivery(self) -> None:
+        """Until end_delivery(), which an exception may prevent, a state leaves this one out."""
         self._latest.clear()
+        self._delivered_before = self.delivered
+
+    def end_delivery(self) -> None:
+        self._delivered_before = None
 
     def retire(self, worker: int) -> None:
         """Its dataset has run out, and it ignores the orders that it still has."""
@@ -130,7 +145,8 @@ class Schedule:
 
     def save(self, *, undo_last_delivery: bool = False) -> dict[str, Any]:
         assert isinstance(self.indices, RecordedIndices)
-        undone = self._latest if undo_last_delivery else []
+        unfinished = self._delivered_before
+        undone = self._latest if undo_last_delivery or unfinished is not None else []
         pending = [*undone, *self.pending]
         bookmarks = list(self.passed)
         for batch in reversed(undone):
@@ -140,7 +156,7 @@ class Schedule:
         earliest = min([*marks, self.indices.mark_before_last_step], key=lambda mark: mark.step)
         return {
             "epoch": self.epoch,
-            "delivered": self.delivered - bool(undone),
+            "delivered": self.delivered - bool(undone) if unfinished is None else unfinished,
             "finished": self.finished,
             "seeds": dataclasses.astuple(self.seeds),
             "sampler": self.indices.save(earliest),

@@ -113,7 +113,14 @@ class Scheduler(EpochIterator):
         self._fatal = None
 
     def _start_worker(self, number: int, seeds: Seeds, bookmark: Bookmark | None) -> None:
-        self._pool.start(Start(number, seeds.base, seeds.shared, bookmark))
+        while True:
+            try:
+                self._pool.start(Start(number, seeds.base, seeds.shared, bookmark))
+                break
+            except BrokenPipeError:  # It has died while it was being sent the dataset.
+                if self._restarts >= self._max_restarts:
+                    raise
+                self._count_restart(f"DataLoader worker {number} died as it was starting", "it")
         self._workers = [worker.process for worker in self._pool.workers.values()]
         if bookmark:
             self._starting.add(number)
@@ -186,6 +193,7 @@ class Scheduler(EpochIterator):
                 cells = self._pool.figures.cells
                 cells[_figures.WAITING_SINCE] = 0
                 cells[_figures.WAITED_NS] += time.monotonic_ns() - began
+        self.schedule.end_delivery()
         if arrival is None:
             self.schedule.finished, self._disturbed = True, False
             if not self._persistent:
@@ -202,7 +210,7 @@ class Scheduler(EpochIterator):
         if now >= self._next_check:
             self._next_check = now + int(_CHECK_S * 1e9)
             self._pool.figures.take_reading(now)
-            if self._restarts < self._max_restarts:
+            if self._restarts < self._max_restarts or not self._in_order:
                 self._replace_the_dead(waiting=False)
         while schedule.pending:
             batch = schedule.take_ready() or self._wait()
@@ -235,7 +243,8 @@ class Scheduler(EpochIterator):
         else:
             batch = arrival.order.label
             self._starting.discard(batch.worker)
-            self.schedule.arrive(batch, arrival, arrival.note if self._work.recording else None)
+            note = arrival.note if self._work.recording else None
+            self.schedule.arrive(batch, arrival, note, is_end=type(arrival.value) is End)
         return True
 
     def _wait(self) -> Batch:
@@ -286,13 +295,13 @@ class Scheduler(EpochIterator):
         return owing(number for number in dead if self._workers[number].exitcode is not None)
 
     def _replace_the_dead(self, *, waiting: bool) -> bool:
-        """Past `max_restarts` a death is an error, but not before it holds the trainer up."""
+        """Past `max_restarts` a death is an error. In order, not before it holds the trainer up."""
         dead = self._dead_workers()
         for count, number in enumerate(dead):
             if self._workers[number].exitcode is None:
                 continue  # All have been replaced.
             if self._restarts >= self._max_restarts:
-                if not waiting or self.schedule.has_ready():
+                if self._in_order and (not waiting or self.schedule.has_ready()):
                     break
                 self._fatal = self._describe_deaths(dead[count:])
                 raise RuntimeError(self._fatal)
@@ -316,11 +325,12 @@ class Scheduler(EpochIterator):
         self._replace(number)
 
     def _count_restart(self, cause: str, whom: str) -> None:
+        epoch = self.schedule.epoch if hasattr(self, "schedule") else self._tally.epochs
         self._restarts += 1
         self._pool.figures.cells[_figures.RESTARTS] += 1
         warnings.warn(
             f"{cause}. Replacing {whom}: restart {self._restarts} of {self._max_restarts} in epoch "
-            f"{self.schedule.epoch}.",
+            f"{epoch}.",
             RuntimeWarning,
             stacklevel=2,
         )

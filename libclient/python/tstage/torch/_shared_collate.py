@@ -121,6 +121,14 @@ class _Carrier(_SharedCollate):
             return super().__call__(*args)
         return self.__wrapped__(*args, **kwargs)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For isinstance()."""
+        return type(self.__wrapped__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (_Carrier,), self.__getstate__()
+
     def __eq__(self, other: object) -> bool:
         return bool(self.__wrapped__ == as_given(other))
 

@@ -186,7 +186,7 @@ def _adapt_to_another_rank(state: dict[str, Any], rank: int) -> None:
     if saved:
         particulars += [each.generators or each.origin or each.state for each in saved["workers"]]
         particulars.append(not saved["finished"] and saved["sampler"]["generators"])
-        saved["sampler"]["first_checksum"] = None
+        saved["sampler"]["first_checksum"] = saved["sampler"]["last_checksum"] = None
     if any(particulars):
         raise ValueError(
             f"the state does not fit this loader: rank {state['rank']} saved it, with random "

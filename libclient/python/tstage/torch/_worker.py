@@ -31,6 +31,8 @@ TICKET_STEP = 1 << 24
 HEARTBEAT = 0
 _HEARTBEAT_S = 0.02
 
+_PARENT_CHECK_S = 1.0
+
 # What get_worker_info() gives, if this process runs the loop below.
 info: object = None
 
@@ -167,9 +169,13 @@ class _Worker:
 
 
 def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
+    """The join ends at once, unless another child of the trainer has inherited its pipe."""
+    parent, first_parent_id = multiprocessing.parent_process(), os.getppid()
+    assert parent is not None and parent.pid is not None
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        while parent.is_alive() and os.getppid() == first_parent_id:
+            os.kill(parent.pid, 0)  # Under forkserver, the trainer is not our parent.
+            parent.join(_PARENT_CHECK_S)
     os._exit(0)
 
 
