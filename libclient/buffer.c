@@ -93,7 +93,7 @@ int block_alloc(struct call *call, const struct tstage_spec *spec, uint64_t nbyt
         shm_block_release(*out);
         *out = NULL;
     }
-    if (status == TSTAGE_RESOURCE_EXHAUSTED || status == TSTAGE_UNAVAILABLE)
+    if (RARELY(status == TSTAGE_RESOURCE_EXHAUSTED || status == TSTAGE_UNAVAILABLE))
         set_error("no memory on %s for %s (%" PRIu64 " bytes): %s", device_name(*device),
                   shm_spec_text(spec).text, nbytes, tstage_last_error());
     return status;

@@ -20,9 +20,14 @@ static inline struct device device_in(const struct shm_definition *definition)
 /* Where a tensor on this device has its block. */
 static inline int gpu_place(tstage_client *client, const struct device *device, uint32_t *place)
 {
-    *place = place_of(*device);
-    return RARELY(device->kind == DEVICE_GPU) ? gpu_place_slowly(client, *device, place)
-                                              : TSTAGE_OK;
+    *place = SHM_PLACE_HOST;
+    if (USUALLY(device->kind == DEVICE_HOST))
+        return TSTAGE_OK;
+    /* A variable of its own lets the caller's stay in a register. */
+    uint32_t found = place_of(*device);
+    int status = device->kind == DEVICE_GPU ? gpu_place_slowly(client, *device, &found) : TSTAGE_OK;
+    *place = found;
+    return status;
 }
 
 /* Precedes tensor_bind(), unless the block came from a read, which has seen to this. */

@@ -54,10 +54,10 @@ static inline enum shm_status shm_lane_admit(struct shm_op *op)
 static inline enum shm_status shm_lane_enter(struct shm_op *op)
 {
     op->lane = shm_usual_lane(op);
-    enum shm_status status =
-        shm_lock_try(&op->lane->lock, op->space->client) ? SHM_OK : shm_lane_find(op);
+    if (RARELY(!shm_lock_try(&op->lane->lock, op->space->client)) && shm_lane_find(op) != SHM_OK)
+        return SHM_BUSY;
     SHM_CRASH_POINT("lane.entered");
-    return status == SHM_OK ? shm_lane_admit(op) : status;
+    return shm_lane_admit(op);
 }
 
 /* An `anchor` is the `self` of the block or region header in which `field` lies. */
