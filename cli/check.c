@@ -42,7 +42,7 @@ const struct verb check_verb = {
     .name = "check",
     .synopsis = "",
     .summary = "Verify every shared structure",
-    .details = "It pauses hand-offs a millisecond or two at a time.\n"
+    .details = "It pauses hand-offs a few milliseconds at a time.\n"
                "Exits with 8 if one is damaged.\n",
     .options =
         (const struct option_use[]){

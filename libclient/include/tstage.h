@@ -117,7 +117,7 @@ TSTAGE_API const char *tstage_client_device(const tstage_client *client);
 /* The client's container as JSON (docs/status.md). The caller frees *json with free(). */
 TSTAGE_API int tstage_client_status(tstage_client *client, char **json);
 
-/* Verifies every shared structure in the container. It pauses hand-offs for a millisecond or two at
+/* Verifies every shared structure in the container. It pauses hand-offs for a few milliseconds at
  * a time. If a large container is in use, its totals are not compared (docs/guarantees.md).
  * DATA_LOSS: an invariant is broken. TIMEOUT: a stopped process holds a lock. */
 TSTAGE_API int tstage_check(tstage_client *client, int64_t timeout_ns);

@@ -1,6 +1,6 @@
 /* The invariant checker: the contracts in these headers, as code.
  *
- * It reads a container in slices of a millisecond or two, each during a pause (pause.h). While
+ * It reads a container in slices of a few milliseconds, each during a pause (pause.h). While
  * nobody waits, the pause goes on from slice to slice, and the check sees one state of the whole.
  * Otherwise it lets the others run between slices. It then still checks each block and tuple
  * against its neighbours, but compares no totals. */
