@@ -8,12 +8,13 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A survey's points come as often as the status is polled, so they have ordinals of their own, which
- * are written as negative numbers. */
+/* A survey's points come as often as the status is polled, so they have ordinals of their own,
+ * which are written as negative numbers. */
 void shm_crash_point(const char *name)
 {
     static long passed, passed_in_surveys;
-    long ordinal = strncmp(name, "survey.", strlen("survey.")) == 0 ? --passed_in_surveys : ++passed;
+    long ordinal =
+        strncmp(name, "survey.", strlen("survey.")) == 0 ? --passed_in_surveys : ++passed;
     const char *fatal = getenv("TSTAGE_CRASH_AT");
     if (!fatal || (ordinal != strtol(fatal, NULL, 10) && strcmp(fatal, name) != 0))
         return;
