@@ -270,9 +270,8 @@ static bool check_trie(struct shm_tally *tally, uint64_t slot, uint64_t prefix, 
     shm_ref ref = slot & ~SHM_TRIE_NODE;
     struct shm_block *block = shm_block_at(tally->op, ref);
     uint64_t key = block ? shm_load(&block->key) : 0;
-    if (!shm_expect(tally, block && (shift == 64 || (key ^ prefix) >> shift == 0),
-                    "a key is in the wrong place", ref))
-        return false;
+    if (!block || (shift < 64 && (key ^ prefix) >> shift != 0))
+        return shm_expect(tally, false, "a key is in the wrong place", ref);
     if (!(slot & SHM_TRIE_NODE)) {
         if (key < tally->position)
             return true;
@@ -281,7 +280,7 @@ static bool check_trie(struct shm_tally *tally, uint64_t slot, uint64_t prefix, 
     }
 
     uint64_t own_shift = shm_load(&block->digit_shift);
-    if (own_shift >= shift)
+    if (own_shift >= 64 || own_shift >= shift)
         return shm_expect(tally, false, "a node is malformed", ref);
     if (!shm_expect_owned(tally, block, ref))
         return false;
