@@ -205,7 +205,10 @@ def test_a_replacement_that_cannot_be_forked_is_an_error_and_loses_no_batch(monk
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
     resume_kit.seed_everything(1)
-    batches = iter(DataLoader(Unlucky(be_killed, 1), 2, num_workers=2, max_restarts=2))
+    options = {"num_workers": 2, "prefetch_factor": 3, "max_restarts": 2}
+    batches = iter(DataLoader(Unlucky(be_killed, 1), 2, **options))
+    # It has sent two batches. The delivery of each orders another from it, while it is missing.
+    batches._workers[0].join()
     got = []
     with monkeypatch.context() as patch, pytest.raises(OSError, match="Cannot allocate"):
         patch.setattr(os, "fork", no_memory)

@@ -153,6 +153,8 @@ class Pool:
     def order(self, number: int, indices: Any, label: object, stamp: int = 0) -> None:
         """`stamp` is from hand_over(). The arrival will have `label`."""
         worker, ticket = self.workers[number], next(self._tickets)
+        if worker.released:
+            return  # Its replacement failed to start. The next one is sent all that it owes.
         self._open_orders[ticket] = Order(worker, label)
         self._send(worker, (ticket, stamp, indices), ticket)
 
