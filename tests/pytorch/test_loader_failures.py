@@ -188,6 +188,7 @@ def test_dropping_a_batch_runs_no_python_code_that_could_swallow_ctrl_c(observer
 
 def test_ctrl_c_during_an_operation_that_drops_the_batch_is_raised(observer, peer):
     def trainer():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         batches = iter(DataLoader([torch.ones(1 << 20)] * 8, num_workers=1))
         for _ in range(8):
             held = [next(batches)]
