@@ -325,21 +325,23 @@ def test_a_private_broker_admits_only_its_user_its_group_and_root(
     job.communicate()
 
 
+def listen_as_outsider(address):
+    """Yields once it has the address, and returns what its first caller sends."""
+    os.setuid(OUTSIDER)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address)
+        listener.listen()
+        yield
+        with listener.accept()[0] as line:
+            return line.recv(4096)
+
+
 @needs_root
 def test_another_user_who_takes_a_dead_private_brokers_socket_is_told_nothing(peer):
     with tstage.Broker(socket=abstract_socket()) as broker:
         client = broker.connect()
 
-    def take_the_name():
-        os.setuid(OUTSIDER)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            listener.bind(broker.socket.replace("/@", "\0"))
-            listener.listen()
-            yield
-            with listener.accept()[0] as line:
-                return line.recv(4096)
-
-    impostor = peer(take_the_name)
+    impostor = peer(listen_as_outsider, broker.socket.replace("/@", "\0"))
     impostor.result()
     for attempt in (lambda: tstage.connect(broker.socket, timeout=0), client.status):
         with pytest.raises(tstage.Unavailable):
@@ -361,16 +363,7 @@ def test_another_user_who_takes_a_twin_is_told_nothing(daemon, peer):
     twin = twin_of(daemon.pid)
     daemon.end()
 
-    def take_the_name():
-        os.setuid(OUTSIDER)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            listener.bind(twin)
-            listener.listen()
-            yield
-            with listener.accept()[0] as line:
-                return line.recv(4096)
-
-    impostor = peer(take_the_name)
+    impostor = peer(listen_as_outsider, twin)
     impostor.result()
     with pytest.raises(tstage.Unavailable, match="no broker is listening"):
         daemon.connect(timeout=0)
