@@ -22,6 +22,11 @@ static bool is_reclaiming(const struct trim *trim)
     return trim->reclaim_begun != trim->reclaim_ended;
 }
 
+static bool reclaim_waits_to_begin(const struct trim *trim)
+{
+    return trim->reclaim_asked > trim->reclaim_ended && !is_reclaiming(trim);
+}
+
 /* A client's word that it has closed is lost if the socket is full, or the broker new. */
 static void review(struct container *container)
 {
@@ -154,7 +159,7 @@ static bool awaits_survey(const struct container *container)
 int64_t trim_due(const struct container *container)
 {
     const struct trim *trim = &container->trim;
-    if (trim->reclaim_asked > trim->reclaim_ended && !is_reclaiming(trim))
+    if (reclaim_waits_to_begin(trim))
         return awaits_survey(container) ? container->survey.next_slice_at : 0;
     return trim->stage == TRIM_IDLE ? trim->due_at : trim->resume_at;
 }
@@ -162,7 +167,7 @@ int64_t trim_due(const struct container *container)
 void trim_run(struct container *container)
 {
     struct trim *trim = &container->trim;
-    if (trim->reclaim_asked > trim->reclaim_ended && !is_reclaiming(trim)) {
+    if (reclaim_waits_to_begin(trim)) {
         if (awaits_survey(container) && !survey_reach(container, trim->reclaim_asked))
             return;
         trim->reclaim_begun = trim->reclaim_asked;
