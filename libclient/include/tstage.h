@@ -10,8 +10,9 @@
  * Threads    Any function may be called on any thread, at once on one handle, except that nothing
  *            may use a handle after the call that gives it up has begun.
  * Fork       A child reconnects by itself when it first uses an inherited client or object.
- *            Inherited tensors, locks and iterators remain the parent's: releasing one in the child
- *            does nothing, and an inherited tensor is valid only while the parent holds it.
+ *            Inherited tensors, locks, leases, iterators and wait sets remain the parent's:
+ *            releasing one in the child does nothing, and an inherited tensor is valid only while
+ *            the parent holds it.
  * Timeouts   In nanoseconds. TSTAGE_FOREVER (any negative value) waits; 0 sits out only ordinary
  *            contention.
  * Options    Option structs carry their size, and zero selects a field's default. Build them with
@@ -35,13 +36,16 @@ extern "C" {
 #define TSTAGE_FOREVER ((int64_t)-1)
 #define TSTAGE_MAX_RANK 8
 #define TSTAGE_MAX_COMPONENTS 64
-#define TSTAGE_MAX_NAME 255 /* bytes of UTF-8 with no control character */
+#define TSTAGE_MAX_NAME 255  /* bytes of UTF-8 with no control character */
+#define TSTAGE_MAX_KEY 65536 /* bytes in a cache's key */
 
 typedef struct tstage_client tstage_client;
 typedef struct tstage_tensor tstage_tensor;
-typedef struct tstage_object tstage_object; /* a map, queue, feed or mutex */
+typedef struct tstage_object tstage_object; /* a map, queue, feed, mutex, cache or snapshot */
 typedef struct tstage_iterator tstage_iterator;
 typedef struct tstage_lock tstage_lock;
+typedef struct tstage_lease tstage_lease;
+typedef struct tstage_wait_set tstage_wait_set;
 typedef struct tstage_broker tstage_broker;
 
 /* ---- Errors ---- */
@@ -101,9 +105,9 @@ struct tstage_connect_opts {
 TSTAGE_API int tstage_connect(const struct tstage_connect_opts *opts, tstage_client **out);
 
 /* Makes waiting and later calls on the client and its objects fail with FAILED_PRECONDITION, and
- * ends its temporary variables and its part in feeds. Tensors and held locks stay valid. An object
- * stays open only while one of those, or an iterator, uses it. The handle still has to be closed.
- */
+ * ends its temporary variables and its part in feeds. Tensors, leases and held locks stay valid.
+ * An object stays open only while one of those, an iterator or a wait set uses it. The handle still
+ * has to be closed. */
 TSTAGE_API void tstage_shutdown(tstage_client *client);
 
 /* tstage_shutdown(), and gives up the handle. */
@@ -230,6 +234,8 @@ enum tstage_kind {
     TSTAGE_FEED,
     TSTAGE_MUTEX,
     TSTAGE_VARIABLE,
+    TSTAGE_CACHE,
+    TSTAGE_SNAPSHOT,
 };
 
 enum tstage_object_flag {
@@ -244,10 +250,13 @@ struct tstage_object_opts {
     uint64_t size;
     const struct tstage_spec *components; /* what a tuple holds */
     uint32_t component_count;
-    uint32_t flags;        /* enum tstage_object_flag */
-    uint64_t capacity;     /* tuples; default: no limit, or 4 for a feed */
-    uint64_t memory_limit; /* bytes of payload in a map or queue; default: no limit */
-    const char *device;    /* default: the client's */
+    uint32_t flags; /* enum tstage_object_flag */
+    /* Tuples; default: no limit, or 4 for a feed. For a snapshot, the versions that it keeps: from
+     * 1, the default, to 256. */
+    uint64_t capacity;
+    /* Bytes of payload in a map or queue, or of entries in a cache; default: no limit. */
+    uint64_t memory_limit;
+    const char *device; /* default: the client's */
     /* Open only the object with this tstage_object_id(), not a later one of the same name. */
     uint64_t id;
 };
@@ -264,6 +273,10 @@ TSTAGE_API int tstage_feed_open(tstage_client *client, const char *name,
                                 const struct tstage_object_opts *opts, tstage_object **out);
 TSTAGE_API int tstage_mutex_open(tstage_client *client, const char *name,
                                  const struct tstage_object_opts *opts, tstage_object **out);
+TSTAGE_API int tstage_cache_open(tstage_client *client, const char *name,
+                                 const struct tstage_object_opts *opts, tstage_object **out);
+TSTAGE_API int tstage_snapshot_open(tstage_client *client, const char *name,
+                                    const struct tstage_object_opts *opts, tstage_object **out);
 TSTAGE_API void tstage_object_close(tstage_object *object);
 
 /* Valid as long as the handle. The definition has every field filled in. */
@@ -272,9 +285,11 @@ TSTAGE_API enum tstage_kind tstage_object_kind(const tstage_object *object);
 TSTAGE_API uint64_t tstage_object_id(const tstage_object *object);
 TSTAGE_API const struct tstage_object_opts *tstage_object_definition(const tstage_object *object);
 
-/* Ready tuples in a map or queue; in a feed, those that some reader has yet to take. */
+/* Ready tuples in a map; those in a queue, leased ones too; in a feed, those that some reader has
+ * yet to take; a cache's entries; a snapshot's versions. */
 TSTAGE_API int tstage_object_size(tstage_object *object, int64_t timeout_ns, uint64_t *size);
-/* Drops every tuple of a map or queue, incomplete ones too. */
+/* Drops every tuple of a map, incomplete ones too, and of a queue all that are not leased. Empties
+ * a cache, and sets its counts of hits and misses to 0. */
 TSTAGE_API int tstage_object_clear(tstage_object *object, int64_t timeout_ns);
 /* Ends the stream: puts fail, and readers drain what is there and then get END_OF_SEQUENCE. */
 TSTAGE_API int tstage_object_finish(tstage_object *object, int64_t timeout_ns);
@@ -331,6 +346,98 @@ TSTAGE_API int tstage_feed_put(tstage_object *feed, tstage_tensor *const *values
 TSTAGE_API int tstage_feed_wait_for_readers(tstage_object *feed, uint32_t readers,
                                             int64_t timeout_ns);
 
+/* ---- Leases ----
+ *
+ * A leased tuple stays in its queue, and counts toward the limits, until it is acknowledged. If its
+ * lease is released or its holder dies, it is the next to be taken, by a lease or a get. A finished
+ * queue ends only when no lease is out. */
+
+/* The tensors are read-only, and the caller releases them too, before or after the lease ends.
+ * RESOURCE_EXHAUSTED: the queue has 16,384 leases out. */
+TSTAGE_API int tstage_queue_lease(tstage_object *queue, tstage_tensor **out, size_t count,
+                                  int64_t timeout_ns, tstage_lease **lease);
+/* How often the tuple has been leased, this time included. */
+TSTAGE_API uint32_t tstage_lease_attempt(const tstage_lease *lease);
+/* Removes the tuple, gives up the lease and sets *lease to NULL. It waits only for another's
+ * update, and succeeds on a destroyed queue. FAILED_PRECONDITION: *lease is NULL or inherited. */
+TSTAGE_API int tstage_lease_ack(tstage_lease **lease, int64_t timeout_ns);
+/* Gives the tuple back. It never waits. */
+TSTAGE_API void tstage_lease_release(tstage_lease *lease);
+
+/* ---- Caches ----
+ *
+ * A cache keeps tuples that never change under keys of bytes. It admits them until it is full and
+ * then keeps what it has. It takes only memory that the broker can spare, and the broker drops its
+ * newest entries rather than refuse an allocation for anything else. A cache cannot be on a GPU. */
+
+enum tstage_cache_outcome {
+    TSTAGE_CACHE_STORED = 1,
+    TSTAGE_CACHE_PRESENT, /* the key keeps its earlier entry */
+    TSTAGE_CACHE_FULL,
+};
+
+/* Copies the values, which stay the caller's. Whatever its result, it ends our claim on the key. */
+TSTAGE_API int tstage_cache_put(tstage_object *cache, const void *key, size_t key_size,
+                                tstage_tensor *const *values, size_t count, int64_t timeout_ns,
+                                enum tstage_cache_outcome *outcome);
+/* Takes no lock and waits for no other client. It writes `out` only if *found. The tensors are
+ * read-only and aligned to 16 bytes. While one is held, the cache frees nothing that it drops. */
+TSTAGE_API int tstage_cache_get(tstage_object *cache, const void *key, size_t key_size,
+                                tstage_tensor **out, size_t count, bool *found);
+/* A get for callers that make the entry when it is missing, so that only one of them does. A miss
+ * claims the key until our put, tstage_cache_unclaim() or death. If another client has claimed it,
+ * this waits for that client's entry, and after `patience_ns` takes the claim over. A claim is a
+ * hint: a full cache gives none, and now and then two clients do make one entry. */
+TSTAGE_API int tstage_cache_get_or_claim(tstage_object *cache, const void *key, size_t key_size,
+                                         tstage_tensor **out, size_t count, int64_t patience_ns,
+                                         bool *found);
+TSTAGE_API int tstage_cache_unclaim(tstage_object *cache, const void *key, size_t key_size);
+/* Counts neither a hit nor a miss. */
+TSTAGE_API int tstage_cache_contains(tstage_object *cache, const void *key, size_t key_size,
+                                     bool *found);
+/* *found says whether there was an entry, and `found` may be NULL. */
+TSTAGE_API int tstage_cache_discard(tstage_object *cache, const void *key, size_t key_size,
+                                    int64_t timeout_ns, bool *found);
+
+/* Says what this handle expects the cache to hold, in a text that follows the rule for names. A
+ * cache that holds anything else is emptied first. The handle stays bound, in forked children too.
+ * ALREADY_EXISTS: another open handle is bound to other contents; both texts are shown. */
+TSTAGE_API int tstage_cache_bind(tstage_object *cache, const char *contents, int64_t timeout_ns);
+
+/* Over all processes. The caller sets `size` to the size of the struct. */
+struct tstage_cache_info {
+    uint64_t size;
+    uint64_t hits, misses, entries;
+    uint64_t nbytes; /* of the entries, with their keys, shapes and places in the index */
+    uint64_t full;   /* 1 if it has lacked room, and nothing has been stored or discarded since */
+};
+TSTAGE_API int tstage_cache_info(tstage_object *cache, struct tstage_cache_info *info);
+
+/* ---- Snapshots ----
+ *
+ * A snapshot keeps the newest versions of one tuple. Versions are numbers from 1 up. A reader gets
+ * read-only tensors of one whole version, which stay valid when that version is dropped. */
+
+/* A put, as into a queue, that drops the oldest version if there would be too many. With *version 0
+ * it takes the number after the newest; it sets *version to the number that it used.
+ * INVALID_ARGUMENT: *version is not larger than the newest. */
+TSTAGE_API int tstage_snapshot_publish(tstage_object *snapshot, int64_t *version,
+                                       tstage_tensor *const *values, size_t count,
+                                       int64_t timeout_ns);
+/* The newest version, as soon as that is larger than `newer_than`. */
+TSTAGE_API int tstage_snapshot_latest(tstage_object *snapshot, int64_t newer_than, int64_t *version,
+                                      tstage_tensor **out, size_t count, int64_t timeout_ns);
+/* NOT_FOUND: that version is not kept. Like the next two, it waits only for another's update. */
+TSTAGE_API int tstage_snapshot_get(tstage_object *snapshot, int64_t version, tstage_tensor **out,
+                                   size_t count, int64_t timeout_ns);
+#define TSTAGE_MAX_VERSIONS 256
+/* In increasing order. */
+TSTAGE_API int tstage_snapshot_versions(tstage_object *snapshot, int64_t timeout_ns,
+                                        int64_t versions[TSTAGE_MAX_VERSIONS], size_t *count);
+/* Drops the versions after `version`, newest first, so that a job which resumes from that one can
+ * publish their numbers again. */
+TSTAGE_API int tstage_snapshot_rewind(tstage_object *snapshot, int64_t version, int64_t timeout_ns);
+
 /* ---- Iterators ---- */
 
 /* An anonymous iterator over tuples of the declared components. It has no source yet. */
@@ -352,6 +459,50 @@ TSTAGE_API int tstage_iterator_wait_for_producer(tstage_iterator *iterator, int6
 /* How many tuples a feed has dropped for this iterator since its make, up to its latest get. */
 TSTAGE_API uint64_t tstage_iterator_skipped(const tstage_iterator *iterator);
 TSTAGE_API void tstage_iterator_release(tstage_iterator *iterator);
+
+/* ---- Wait sets ----
+ *
+ * A wait set watches several sources, of any clients, and says which are ready. It takes nothing,
+ * so another consumer may still come first: follow it with a call whose timeout is 0. A source is
+ * also ready if that call would fail at once, as when it has ended or been destroyed or closed.
+ * Only one thread at a time may use a set. */
+
+enum tstage_interest {
+    /* A queue, map or iterator has a tuple to take; a snapshot has a version newer than the last
+     * that this handle read. */
+    TSTAGE_WATCH_TUPLE = 0,
+    /* A map has `key` ready; a snapshot has a version newer than `key`. */
+    TSTAGE_WATCH_KEY,
+    /* A map, queue or feed may have more room than when this was added or last reported. So try the
+     * put after adding it, and again after each report. */
+    TSTAGE_WATCH_ROOM,
+};
+
+struct tstage_watch_opts {
+    uint64_t size;
+    tstage_object *object;     /* one of these two */
+    tstage_iterator *iterator; /* with the source that it has now */
+    uint64_t interest;         /* enum tstage_interest */
+    int64_t key;
+};
+#define TSTAGE_WATCH_OPTS(...)                                                                     \
+    ((struct tstage_watch_opts){.size = sizeof(struct tstage_watch_opts), __VA_ARGS__})
+
+TSTAGE_API int tstage_wait_set_create(tstage_wait_set **out);
+/* `tag` is the caller's name for the watch. ALREADY_EXISTS: the set has that tag. */
+TSTAGE_API int tstage_wait_set_add(tstage_wait_set *set, uint64_t tag,
+                                   const struct tstage_watch_opts *opts);
+/* NOT_FOUND: the set has no such tag. */
+TSTAGE_API int tstage_wait_set_remove(tstage_wait_set *set, uint64_t tag);
+/* Writes the tags of up to `room` ready watches; those left out come first next time. A timeout is
+ * no failure: *count is then 0. */
+TSTAGE_API int tstage_wait_set_wait(tstage_wait_set *set, uint64_t *tags, size_t room,
+                                    size_t *count, int64_t timeout_ns);
+/* A descriptor for epoll or poll that is readable while a watch may be ready. Answer it with a wait
+ * whose timeout is 0; do not read or close it. From now on the set has one sleeping thread for each
+ * client that it watches. */
+TSTAGE_API int tstage_wait_set_fd(tstage_wait_set *set, int *fd);
+TSTAGE_API void tstage_wait_set_release(tstage_wait_set *set);
 
 /* ---- Locks ----
  *
