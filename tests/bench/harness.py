@@ -145,10 +145,14 @@ def broker() -> Iterator[None]:
 
 
 @functools.cache
-def python(packages: Literal["torch", "peers"]) -> Path:
-    """An interpreter with the current tstage, and the tests' packages or those of peers.txt."""
-    if packages == "torch":
-        return Path(_output(ROOT / "tests/environment"), "bin/python")
+def python(packages: Literal["torch", "vision", "peers"]) -> Path:
+    """An interpreter with the current tstage and other packages.
+
+    Those are the tests', the tests' and torchvision, or the ones in peers.txt.
+    """
+    if packages != "peers":
+        options = ["--vision"] if packages == "vision" else []
+        return Path(_output(ROOT / "tests/environment", *options), "bin/python")
     folder = ROOT / "build/bench-peers"
     _output(ROOT / "deploy/python-environment", folder, "--requirement", HERE / "peers.txt")
     return folder / "bin/python"
