@@ -1,11 +1,12 @@
-"""The client of the classes that take none: SharedList and the loaders."""
+"""The client of the classes that take none: SharedList, the caches and the loaders."""
 
 import os
+import subprocess
 import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from tstage._broker import Broker
+from tstage._broker import PROGRAM, Broker
 from tstage._client import Client, connect
 from tstage._errors import PermissionDenied, Unavailable
 
@@ -48,3 +49,21 @@ def with_default_client(create: Callable[[Client], T]) -> T:
         client = _start_broker().connect()
     _clients[key] = client
     return create(client)
+
+
+def connect_where_others_look() -> Client:
+    """For what separately started jobs share. A broker that this starts lasts as they do."""
+    try:
+        return connect(timeout=0)
+    except Unavailable:
+        # Through a shell that exits, so that the broker is nobody's child. If two processes get
+        # here at once, the later broker gives up.
+        subprocess.run(
+            ["/bin/sh", "-c", '"$0" --exit-when-idle --stay-for-clients &', PROGRAM],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            check=True,
+        )
+        return connect()

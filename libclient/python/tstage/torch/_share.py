@@ -5,12 +5,11 @@ import functools
 import numbers
 import pickle
 import secrets
-import subprocess
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tstage
-from tstage._broker import PROGRAM
+from tstage._default_client import connect_where_others_look
 from tstage._packing import Packed
 from tstage.torch import _session
 from tstage.torch._session import Kind, Trainer
@@ -18,23 +17,6 @@ from tstage.torch._transport import patiently
 
 # How often a server that is held up looks whether it still has trainers.
 _CHECK_S = 0.25
-
-
-def _connect_where_trainers_look() -> tstage.Client:
-    try:
-        return tstage.connect(timeout=0)
-    except tstage.Unavailable:
-        # Through a shell that exits, so that the broker is nobody's child. If two processes get
-        # here at once, the later broker gives up.
-        subprocess.run(
-            ["/bin/sh", "-c", '"$0" --exit-when-idle --stay-for-clients &', PROGRAM],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-            check=True,
-        )
-        return tstage.connect()
 
 
 class _Roster:
@@ -187,7 +169,7 @@ def share(
             "an iterator can be read only once: share the loader itself, or pass epochs=1"
         )
 
-    with _connect_where_trainers_look() as client:
+    with connect_where_others_look() as client:
         server = _Server(client, name, _length_of(loader))
         epoch = 0
         try:
