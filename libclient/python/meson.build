@@ -17,6 +17,7 @@ if meson.version().version_compare('>=1.3')
       'native/lock.c',
       'native/module.c',
       'native/object.c',
+      'native/private_copy.c',
       'native/resource.c',
       'native/scalar.c',
       'native/source.c',

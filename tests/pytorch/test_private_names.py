@@ -23,6 +23,8 @@ TORCH_NAMES = {
     "_utils._rebuild_tensor_v3": None,
     "autograd._profiler_enabled": None,
     "multiprocessing._set_thread_name": ["name"],
+    "multiprocessing.reductions.rebuild_typed_storage": ["storage", "dtype"],
+    "multiprocessing.reductions.reduce_typed_storage": ["storage"],
     "utils.data._utils.HAS_NUMPY": None,
     "utils.data._utils.collate.collate": ["batch", "collate_fn_map"],
     "utils.data._utils.collate.collate_tensor_fn": ["batch", "collate_fn_map"],

@@ -39,6 +39,7 @@ static PyMethodDef module_functions[] = {
     {"gather", gather, METH_VARARGS, NULL},
     {"parse_size", module_parse_size, METH_O, NULL},
     {"placement", module_placement, METH_VARARGS, NULL},
+    {"private_copy", private_copy, METH_O, NULL},
     {"start_broker", broker_start, METH_VARARGS, NULL},
     {"stop_broker", broker_stop, METH_O, NULL},
     {0},

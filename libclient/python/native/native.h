@@ -271,6 +271,10 @@ PyObject *broker_stop(PyObject *module, PyObject *capsule);
 
 PyObject *gather(PyObject *module, PyObject *args);
 
+/* ---- private_copy.c ---- */
+
+PyObject *private_copy(PyObject *module, PyObject *source);
+
 /* ---- module.c ---- */
 
 /* A new reference to an attribute of one of the package's Python modules. */

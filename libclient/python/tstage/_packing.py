@@ -9,6 +9,7 @@ trailer that says where those begin.
 """
 
 import functools
+import importlib
 import io
 import operator
 import pickle
@@ -18,8 +19,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, Protocol
 
-from tstage._client import Client
-from tstage._native import Tensor, gather
+from tstage._native import Client, Tensor, gather
 
 Buffer = Tensor | bytearray
 
@@ -96,14 +96,22 @@ def _reduce_numpy(array: Any, take: Callable[[Array], None]) -> Any:
     return type(array), (array.shape, array.dtype, DATA, 0, None, order)
 
 
+def _reduce_shared(tensor: Tensor, take: Callable[[Array], None]) -> Any:
+    on_host = tensor.to("host") if tensor.device.startswith("gpu:") else tensor
+    return _reduce_numpy(on_host.__array__(), take)
+
+
 class _Pickler(pickle.Pickler):
     take: Callable[[Array], None]
+    standalone: bool
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        registered = _registered.get(kind)
+        if self.standalone and kind is Tensor:
+            return _reduce_shared(value, self.take)
+        registered = None if self.standalone else _registered.get(kind)
         ours = _reducers.get(kind)
-        if ours and ours[1] is registered:
+        if ours and (self.standalone or ours[1] is registered):
             reduced = ours[0](value, self.take)
             if reduced is not NotImplemented:
                 return reduced
@@ -151,6 +159,10 @@ class Packed:
     The parts will be staged under `key` and the keys after it. With no key there is exactly one.
     `note` can be read without unpickling the value. `buffer_at` gives the shared buffer that starts
     at an address, if there is one that may be sent as it is.
+
+    A `standalone` value can be read after this process has gone, and any number of times. So it is
+    pickled without multiprocessing's reducers, which pass descriptors and GPU handles. Tensors on a
+    GPU come back on the host, and a tstage.Tensor comes back as a NumPy array.
     """
 
     __slots__ = ("_arrays", "_buffer_at", "_common_part", "_slots", "key", "packs")
@@ -161,11 +173,15 @@ class Packed:
         key: int | None = None,
         note: bytes = b"",
         buffer_at: Callable[[int], Tensor | None] | None = None,
+        *,
+        standalone: bool = False,
     ) -> None:
+        if standalone and sys.modules.get("torch"):
+            importlib.import_module("tstage.torch._tensors")
         self._arrays: list[Array] = []
         file = io.BytesIO()
         pickler = _Pickler(file, _PROTOCOL, buffer_callback=_stays_in_band)
-        pickler.take = self._arrays.append
+        pickler.take, pickler.standalone = self._arrays.append, standalone
         pickler.dump(value)
         body = file.getvalue()
 
@@ -299,7 +315,7 @@ def describe(head: Buffer) -> tuple[int, int, bytes]:
     return key, parts, view[note_at : -_TRAILER.size].tobytes()
 
 
-def unpack(buffers: Sequence[Buffer]) -> Any:
+def unpack(buffers: Sequence[Buffer | memoryview]) -> Any:
     """Rebuild a value on its buffers. Each array keeps its own buffer alive, and no other."""
     head = memoryview(buffers[0])
     body_at, slots_at, note_at, _, _ = _TRAILER.unpack_from(head, -_TRAILER.size)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._tensor import _rebuild_from_type_v2
 from torch._utils import ExceptionWrapper, _rebuild_tensor_v2, _rebuild_tensor_v3
+from torch.multiprocessing import reductions
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import HAS_NUMPY, collate, fetch, pin_memory, signal_handling, worker
 
@@ -23,6 +24,7 @@ LoaderIterator: Any = dataloader._BaseDataLoaderIter
 
 torch_collate_tensors: Callable[..., torch.Tensor] = collate.collate_tensor_fn
 new_shared_storage: Callable[[int], torch.UntypedStorage] = torch.UntypedStorage._new_shared
+reduce_typed_storage: Callable[[Any], Any] = reductions.reduce_typed_storage
 pinned: Callable[[Any], Any] = pin_memory.pin_memory
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled  # type: ignore[attr-defined]
 world_size_and_rank: Callable[[], tuple[int, int]] = dataloader._get_distributed_settings
@@ -141,7 +143,13 @@ def identity_of(storage: torch.UntypedStorage) -> int:
 
 
 def reduce_by_value(tensor: torch.Tensor) -> Any:
-    return tensor.__reduce_ex__(_PROTOCOL)  # type: ignore[no-untyped-call]
+    reduced = tensor.__reduce_ex__(_PROTOCOL)  # type: ignore[no-untyped-call]
+    if reduced[0] is not _rebuild_tensor_v3:
+        return reduced
+    # The newer dtypes are reduced to an untyped storage, but rebuilt from a typed one.
+    storage, *rest = reduced[1]
+    typed = reductions.rebuild_typed_storage(storage, torch.uint8)  # type: ignore[no-untyped-call]
+    return reduced[0], (typed, *rest)
 
 
 def reduce_subclass(tensor: torch.Tensor) -> Any:

@@ -1,5 +1,7 @@
 """Teaches tstage._packing about torch's tensors and storages."""
 
+import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -67,6 +69,13 @@ def _empty_tensor(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) 
     return torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device="cpu")
 
 
+@functools.cache
+def _use_up_read_only_warning() -> None:
+    """Torch warns once about a read-only buffer, which here is what the caller asked for."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.frombuffer(b"0", dtype=torch.uint8)
+
+
 def _tensor_on(
     data: memoryview | Rearranged, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> torch.Tensor:
@@ -75,6 +84,8 @@ def _tensor_on(
     So it is after torch's loader. Otherwise autograd would count a write to one field of a batch
     against all of them, and torch.save would refuse them.
     """
+    if (data if isinstance(data, memoryview) else data.memory).readonly:
+        _use_up_read_only_warning()
     if isinstance(data, memoryview):
         return torch.frombuffer(data, dtype=_DTYPES[dtype]).as_strided_(shape, strides)
     if not data.shared:
@@ -86,15 +97,25 @@ def _tensor_on(
 
 
 def _reduce_storage(storage: torch.UntypedStorage, _: object) -> Any:
-    if storage.device.type != "cpu":
+    """A GPU's storage is copied to the host, where torch then rebuilds the tensors that view it."""
+    if storage.device.type == "meta":
         return NotImplemented
-    whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    on_host = storage.cpu()  # type: ignore[no-untyped-call]
+    whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(on_host)
     return torch.Tensor.untyped_storage, (whole,)
 
 
+def _reduce_typed_storage(storage: torch.TypedStorage, _: object) -> Any:
+    return _internals.reduce_typed_storage(storage)
+
+
 def _reduce_subclass(tensor: torch.Tensor, _: object) -> Any:
+    """In a standalone pickle, this also gets the tensors that _reduce_tensor() passed over."""
+    if type(tensor) is torch.Tensor and tensor.requires_grad:
+        return torch.Tensor.requires_grad_, (tensor.detach(),)
     return _internals.reduce_subclass(tensor)
 
 
 _packing.register(torch.Tensor, _reduce_tensor, subclasses=_reduce_subclass)
 _packing.register(torch.UntypedStorage, _reduce_storage)
+_packing.register(torch.TypedStorage, _reduce_typed_storage)
