@@ -251,6 +251,31 @@ int resource_leave(struct resource *self, int result);
          ? -1                                                                                      \
          : resource_leave(self, (call_begin(&(self)->closed), call_end(expression))))
 
+/* ---- table.c ---- */
+
+/* The components that a call names. */
+struct selection {
+    const int32_t *indices; /* NULL for all of them, else `storage` */
+    size_t count;
+    int32_t storage[TSTAGE_MAX_COMPONENTS];
+};
+
+/* The values of one put. */
+struct staged {
+    struct selection selection;
+    tstage_tensor *handles[TSTAGE_MAX_COMPONENTS];
+    struct source sources[TSTAGE_MAX_COMPONENTS];
+};
+
+/* The caller ends a success with close_sources(staged, staged->selection.count). */
+int stage_values(struct resource *self, PyObject *values, PyObject *indices, PyObject *named_stream,
+                 struct staged *staged);
+void close_sources(struct staged *staged, size_t count);
+PyObject *table_size(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                     PyObject *kwnames);
+PyObject *table_clear(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                      PyObject *kwnames);
+
 /* ---- object.c, table.c, iterator.c, lock.c, broker.c ---- */
 
 extern PyType_Spec object_spec, map_spec, queue_spec, feed_spec, iterator_spec, mutex_spec,

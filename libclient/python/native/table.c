@@ -1,13 +1,6 @@
 /* The base classes of tstage.Map, Queue and Feed: tuples in and out. */
 #include "native.h"
 
-/* The components that a call names. */
-struct selection {
-    const int32_t *indices; /* NULL for all of them, else `storage` */
-    size_t count;
-    int32_t storage[TSTAGE_MAX_COMPONENTS];
-};
-
 static int parse_indices(struct resource *self, PyObject *indices, struct selection *selection)
 {
     selection->indices = NULL;
@@ -38,21 +31,14 @@ static int parse_indices(struct resource *self, PyObject *indices, struct select
     return result;
 }
 
-/* The values of one put. */
-struct staged {
-    struct selection selection;
-    tstage_tensor *handles[TSTAGE_MAX_COMPONENTS];
-    struct source sources[TSTAGE_MAX_COMPONENTS];
-};
-
-static void close_sources(struct staged *staged, size_t count)
+void close_sources(struct staged *staged, size_t count)
 {
     for (size_t i = 0; i < count; i++)
         source_close(&staged->sources[i]);
 }
 
-static int stage_values(struct resource *self, PyObject *values, PyObject *indices,
-                        PyObject *named_stream, struct staged *staged)
+int stage_values(struct resource *self, PyObject *values, PyObject *indices, PyObject *named_stream,
+                 struct staged *staged)
 {
     struct selection *selection = &staged->selection;
     void *stream = NULL;
@@ -136,14 +122,14 @@ static PyObject *put_to_stream(struct resource *self, PyObject *const *args, Py_
     return none_unless_failed(result);
 }
 
-static PyObject *table_size(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
-                            PyObject *kwnames)
+PyObject *table_size(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                     PyObject *kwnames)
 {
     return count_tuples(self, args, nargs, kwnames, "size", tstage_object_size);
 }
 
-static PyObject *table_clear(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
-                             PyObject *kwnames)
+PyObject *table_clear(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                      PyObject *kwnames)
 {
     return run_command(self, args, nargs, kwnames, "clear", tstage_object_clear);
 }
