@@ -8,6 +8,7 @@
 enum object_state {
     OBJECT_NAMED,
     OBJECT_DESTROYED, /* updates that began earlier may be under way */
+    OBJECT_IN_USE,    /* clients still reach its contents, by pins or leases */
     OBJECT_QUIET,     /* the present survey collects its contents */
     OBJECT_EMPTIED,   /* it goes with its last handle */
 };

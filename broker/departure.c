@@ -62,7 +62,7 @@ void departure_recover(struct container *container, uint32_t client, const uint6
     struct object *object;
     for (uint32_t index = 0; (object = next_opened(container, opened, &index));) {
         if (shm_set_has(&object->handle.shared->open_by, slot)) {
-            shm_recover_object(&object->handle, client);
+            shm_recover_object(&op, &object->handle, client);
             shm_set_remove(&object->handle.shared->open_by, slot);
         }
         withdraw(container, object, client, &budget);

@@ -61,9 +61,9 @@ void sleepers_gather(struct sleepers *sleepers, struct container *container)
 static json_t *describe_waiters(const struct sleepers *sleepers, uint64_t object)
 {
     static const char *const reasons[SHM_WAIT_REASONS] = {
-        [SHM_WAIT_ROOM] = "room",        [SHM_WAIT_TUPLE] = "tuple", [SHM_WAIT_KEY] = "key",
-        [SHM_WAIT_READERS] = "readers",  [SHM_WAIT_MUTEX] = "mutex", [SHM_WAIT_LOCK] = "lock",
-        [SHM_WAIT_PRODUCER] = "producer"};
+        [SHM_WAIT_ROOM] = "room",         [SHM_WAIT_TUPLE] = "tuple",    [SHM_WAIT_KEY] = "key",
+        [SHM_WAIT_READERS] = "readers",   [SHM_WAIT_MUTEX] = "mutex",    [SHM_WAIT_LOCK] = "lock",
+        [SHM_WAIT_PRODUCER] = "producer", [SHM_WAIT_VERSION] = "version"};
     size_t first = 0;
     for (size_t end = sleepers->count; first < end;) {
         size_t middle = (first + end) / 2;
@@ -202,16 +202,26 @@ json_t *describe_member(const struct member *member, const struct sleepers *slee
         member->uses_gpu, "pin_failures", count(member->pin_failures));
 }
 
+static uint64_t bytes_cached(const struct container *container)
+{
+    uint64_t bytes = 0;
+    const struct object *object;
+    TAILQ_FOREACH (object, &container->catalog.objects, link)
+        bytes += object->handle.kind->evict ? object->usage.bytes : 0;
+    return bytes;
+}
+
 json_t *describe_container(struct container *container)
 {
     bool unread = container_is_damaged(container);
     const struct container_terms *terms = &container->entry.terms;
     const struct shm_root *root = container->space.root;
     return json_pack(
-        "{ss so so so ss so so so so sb sb}", "name", terms->name, "owner", count(terms->owner),
+        "{ss so so so ss so so so so so sb sb}", "name", terms->name, "owner", count(terms->owner),
         "group", id_or_null(terms->group, SHM_NO_ID), "quota", id_or_null(terms->quota, 0),
         "device", device_name(device_of_node(shm_place_node(terms->place))), "bytes_in_use",
-        count(describe_bytes_in_use(container)), "bytes_mapped", count(container->bytes_mapped),
+        count(describe_bytes_in_use(container)), "bytes_cached",
+        count(unread ? 0 : bytes_cached(container)), "bytes_mapped", count(container->bytes_mapped),
         "clients_died", count(unread ? 0 : shm_load(&root->clients_died)), "tuples_lost",
         count(unread ? 0 : shm_load(&root->tuples_lost)), "damaged",
         unread && !container->is_outdated, "outdated", container->is_outdated);

@@ -1,4 +1,5 @@
 #include "growth.h"
+#include "eviction.h"
 #include "gpu.h"
 #include "region_job.h"
 #include "survey.h"
@@ -79,6 +80,7 @@ static void refuse_growth(const struct growth *growth, struct answer *answer)
     answer->reply.never_fits =
         bytes + region_find(container, SHM_ROOT_REGION)->bytes >
         shm_min(terms->quota ? terms->quota : UINT64_MAX, container->broker->options.max_memory);
+    answer->reply.bytes = eviction_could_gain(job);
     if (shm_place_is_gpu(job->place)) {
         bytes = gpu_model_bytes(container, job->place, job->units, false) * SHM_GPU_SCALE;
         answer->reply.never_fits = !gpu_could_hold(container, job->place, job->units);
@@ -168,6 +170,11 @@ static enum task_progress step(struct task *task, struct answer *answer)
         return TASK_WAITING;
     if (regions_were_added(growth))
         return TASK_DONE;
+    /* A cache is refused at no cost to anybody: with no reclaim, and no survey for the message. */
+    if (job->pool == SHM_POOL_CACHE) {
+        refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "%s", job->obstacle.text);
+        return TASK_DONE;
+    }
     if (growth->stage == GROWTH_FIRST_TRY)
         begin_reclaiming(growth);
     else
@@ -185,9 +192,6 @@ int growth_request(struct member *member, const struct shm_request *request, str
 {
     struct connection *connection = member->connection;
     uint32_t pool = request->pool;
-    if (request->units == 0 || request->units > 2 * SHM_MAX_TENSOR_BYTES / SHM_UNIT ||
-        (pool != SHM_POOL_LASTING && pool != SHM_POOL_SMALL && pool != SHM_POOL_LARGE))
-        return refuse(answer, TSTAGE_INVALID_ARGUMENT, "the broker cannot make such a region");
 
     /* A call that timed out is being tried again, and takes over the work done for it. */
     struct growth *growth = (struct growth *)connection->growth;

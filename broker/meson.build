@@ -6,6 +6,7 @@ broker_sources = files(
   'container.c',
   'departure.c',
   'describe.c',
+  'eviction.c',
   'file_lock.c',
   'gpu.c',
   'growth.c',

@@ -214,8 +214,17 @@ static bool creator_has_shut_down(const struct container *container, const struc
     return shm_load_acquire(&slot->shut_down) == object->creator;
 }
 
+bool object_is_in_use(struct container *container, const struct object *object)
+{
+    struct shm_op op;
+    container_op(container, &op);
+    return object->handle.kind->is_in_use && object->handle.kind->is_in_use(&op, &object->handle);
+}
+
 void object_review(struct container *container, struct object *object)
 {
+    if (object->state == OBJECT_IN_USE && !object_is_in_use(container, object))
+        mark_destroyed(container, object);
     if (object->state == OBJECT_NAMED && object->handle.definition.flags & SHM_TEMPORARY &&
         creator_has_shut_down(container, object))
         unname(container, object, SHM_BROKER);

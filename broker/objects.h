@@ -11,7 +11,9 @@ int object_create(struct member *member, const struct shm_request *request, stru
 void object_destroy(struct container *container, struct object *object);
 int object_destroy_requested(struct member *member, const struct shm_request *request,
                              struct answer *answer);
-/* Moves the object on, and perhaps frees it, if nobody has it open. */
+/* For a destroyed object whose updates have ended; see `is_in_use` in shm/kind.h. */
+bool object_is_in_use(struct container *container, const struct object *object);
+/* Moves the object on once nobody uses it or has it open, and perhaps frees it. */
 void object_review(struct container *container, struct object *object);
 /* Tidies up to *budget blocks, and leaves the rest to a survey. */
 void object_tidy(struct container *container, const struct object *object, int64_t *budget);

@@ -14,6 +14,14 @@
 #define LARGEST_STEP (1024 * MIB)
 #define SMALLEST_LARGE_STEP (8 * MIB)
 
+/* Caches may have three quarters of what a limit, or the pool of hugetlb pages, leaves after all
+ * else. Of the memory that is free on the host they may have half, for programs need theirs and
+ * cannot ask for it back. */
+#define CACHE_QUARTERS_OF_LIMIT 3
+#define CACHE_QUARTERS_OF_HEADROOM 2
+#define CACHE_REGIONS (SHM_REGIONS * 3 / 4)
+#define LARGEST_CACHE_STEP (4096 * MIB)
+
 static uint64_t room_under(uint64_t limit, uint64_t used)
 {
     return limit > used ? limit - used : 0;
@@ -32,22 +40,84 @@ static uint64_t room_for(const struct container *container)
                                                      container->broker->bytes_mapped));
 }
 
+static uint64_t cache_bytes_in(const struct region_list *regions, bool with_hugetlb)
+{
+    uint64_t bytes = 0;
+    const struct region *region;
+    TAILQ_FOREACH (region, regions, link)
+        if (region->pools == SHM_POOL_CACHE && (with_hugetlb || region->kind != PAGE_HUGETLB))
+            bytes += region->bytes;
+    return bytes;
+}
+
+static uint64_t cache_bytes(const struct region_job *job, bool own_container, bool with_hugetlb)
+{
+    uint64_t bytes = 0;
+    const struct container *container;
+    EACH_CONTAINER (container, job->container->broker)
+        if (!own_container || container == job->container)
+            bytes += cache_bytes_in(&container->regions, with_hugetlb) +
+                     cache_bytes_in(&container->unfinished_regions, with_hugetlb);
+    return bytes;
+}
+
+/* What the regions that are being filled have yet to take. */
+static uint64_t promised_bytes(const struct broker *broker)
+{
+    uint64_t bytes = 0;
+    const struct container *container;
+    const struct region *region;
+    EACH_CONTAINER (container, broker)
+        TAILQ_FOREACH (region, &container->unfinished_regions, link)
+            bytes += region->kind == PAGE_HUGETLB ? 0 : region->bytes - region->filled;
+    return bytes;
+}
+
+/* How much more caches may take, if they hold `held` and may have so many quarters of that and the
+ * room together. */
+static uint64_t share_of(uint64_t room, uint64_t held, uint64_t quarters)
+{
+    return room_under((shm_min(room, INT64_MAX) + held) / 4 * quarters, held);
+}
+
+static uint64_t spare_for_caches(const struct region_job *job, bool hugetlb)
+{
+    const struct broker *broker = job->container->broker;
+    uint64_t spare = shm_min(
+        share_of(quota_room(job->container), cache_bytes(job, true, true), CACHE_QUARTERS_OF_LIMIT),
+        share_of(room_under(broker->options.max_memory, broker->bytes_mapped),
+                 cache_bytes(job, false, true), CACHE_QUARTERS_OF_LIMIT));
+    uint64_t in_other_pages = cache_bytes(job, false, false);
+    if (hugetlb)
+        return shm_min(spare, share_of(host_usable_hugetlb_bytes(broker->options.huge_page_size),
+                                       cache_bytes(job, false, true) - in_other_pages,
+                                       CACHE_QUARTERS_OF_LIMIT));
+    uint64_t headroom = host_headroom(shm_place_node(job->place), &(const char *){NULL});
+    return shm_min(spare, share_of(room_under(headroom, promised_bytes(broker)), in_other_pages,
+                                   CACHE_QUARTERS_OF_HEADROOM));
+}
+
 static uint64_t tight_bytes(const struct region_job *job, uint64_t granule)
 {
     return shm_round_up(job->units ? shm_region_bytes_for(job->units) : sizeof(struct shm_root),
                         granule);
 }
 
-/* A quarter of what the pool has already, in whole blocks of the size that is wanted now. */
-static uint64_t roomy_bytes(const struct region_job *job, uint64_t granule)
+/* A quarter of what the pool has already, in whole blocks of the size that is wanted now. A cache
+ * grows to its final size and stays there, so it takes a sixteenth, which wastes less. */
+static uint64_t roomy_bytes(const struct region_job *job, uint64_t granule, uint64_t most)
 {
     uint64_t pool_bytes = 0;
     const struct region *region;
     TAILQ_FOREACH (region, &job->container->regions, link)
         if (region->pools & job->pool && region->place == job->place)
             pool_bytes += region->bytes;
-    uint64_t step = shm_max(pool_bytes / 4, job->pool == SHM_POOL_LARGE ? SMALLEST_LARGE_STEP : 0);
-    step = shm_min(shm_min(step, LARGEST_STEP), room_for(job->container) / 2);
+    bool of_cache = job->pool == SHM_POOL_CACHE;
+    bool large = job->pool == SHM_POOL_LARGE || (of_cache && job->units * SHM_UNIT > GRANULE / 8);
+    uint64_t step = of_cache ? shm_min(pool_bytes / 16, LARGEST_CACHE_STEP)
+                             : shm_min(pool_bytes / 4, LARGEST_STEP);
+    step = shm_max(step, large ? SMALLEST_LARGE_STEP : 0);
+    step = shm_min(step, shm_min(most, room_for(job->container)) / 2);
     uint64_t blocks = job->units ? step / (job->units * SHM_UNIT) : 0;
     return blocks > 1 ? shm_round_up(shm_region_bytes_for(blocks * job->units), granule)
                       : tight_bytes(job, granule);
@@ -113,18 +183,6 @@ static bool within_limits(struct region_job *job, uint64_t bytes)
     else
         return true;
     return false;
-}
-
-/* What the regions that are being filled have yet to take. */
-static uint64_t promised_bytes(const struct broker *broker)
-{
-    uint64_t bytes = 0;
-    const struct container *container;
-    const struct region *region;
-    EACH_CONTAINER (container, broker)
-        TAILQ_FOREACH (region, &container->unfinished_regions, link)
-            bytes += region->kind == PAGE_HUGETLB ? 0 : region->bytes - region->filled;
-    return bytes;
 }
 
 /* Past a cgroup's limit, populating does not fail: it gets somebody killed. */
@@ -229,15 +287,22 @@ static void try_to_begin(struct region_job *job)
     bool hugetlb = job->attempt <= HUGETLB_TIGHT;
     bool roomy = job->attempt == HUGETLB_ROOMY || job->attempt == SHARED_ROOMY;
     uint64_t granule = hugetlb ? job->container->broker->options.huge_page_size : GRANULE;
+    if (!region_job_may_use(job->container->broker, hugetlb))
+        return;
+    bool of_cache = job->pool == SHM_POOL_CACHE;
+    uint64_t most = of_cache ? spare_for_caches(job, hugetlb) : UINT64_MAX;
     struct region_plan plan = {
         .number = unused_number(job->container),
         .place = job->place,
-        .pools = granule > GRANULE ? SHM_POOL_ANY : job->pool,
+        .pools = granule > GRANULE && !of_cache ? SHM_POOL_ANY : job->pool,
         .hugetlb = hugetlb,
-        .bytes = roomy ? roomy_bytes(job, granule) : tight_bytes(job, granule),
+        .bytes = roomy ? roomy_bytes(job, granule, most) : tight_bytes(job, granule),
     };
-    if (!region_job_may_use(job->container->broker, hugetlb) ||
-        (roomy && plan.bytes == tight_bytes(job, granule)) || !within_limits(job, plan.bytes) ||
+    if (plan.bytes > most || (of_cache && plan.number % SHM_REGIONS >= CACHE_REGIONS)) {
+        shm_text_add(new_obstacle(job), "the broker has no more memory to spare for caches");
+        return;
+    }
+    if ((roomy && plan.bytes == tight_bytes(job, granule)) || !within_limits(job, plan.bytes) ||
         !(hugetlb || within_headroom(job, plan.bytes)))
         return;
     /* Reservations know nothing of nodes, so this would fail only after clearing every
@@ -300,10 +365,40 @@ uint64_t region_job_least_bytes(const struct region_job *job)
 
 uint64_t region_job_usual_bytes(const struct region_job *job)
 {
-    return roomy_bytes(job, GRANULE);
+    return roomy_bytes(job, GRANULE, UINT64_MAX);
 }
 
 bool region_job_exceeds_quota(const struct region_job *job)
 {
     return region_job_least_bytes(job) > quota_room(job->container);
+}
+
+bool region_job_exceeds_limits(const struct region_job *job)
+{
+    return region_job_least_bytes(job) > room_for(job->container);
+}
+
+bool region_job_would_fit(const struct region_job *job, uint64_t freed)
+{
+    const struct broker *broker = job->container->broker;
+    uint64_t lacking = room_under(region_job_least_bytes(job), freed);
+    uint64_t page = broker->options.huge_page_size;
+    int node = shm_place_node(job->place);
+    return lacking <= room_for(job->container) &&
+           ((region_job_may_use(broker, false) &&
+             lacking <= host_headroom(node, &(const char *){NULL})) ||
+            (region_job_may_use(broker, true) &&
+             lacking <= host_free_huge_pages(page, node) * page));
+}
+
+uint64_t region_job_cache_bytes(const struct region_job *job, bool own_container)
+{
+    return cache_bytes(job, own_container, true);
+}
+
+bool region_job_is_possible(uint64_t units, uint32_t pool)
+{
+    return units > 0 && units <= 2 * SHM_MAX_TENSOR_BYTES / SHM_UNIT &&
+           (pool == SHM_POOL_LASTING || pool == SHM_POOL_SMALL || pool == SHM_POOL_LARGE ||
+            pool == SHM_POOL_CACHE);
 }

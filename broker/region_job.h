@@ -39,6 +39,14 @@ void region_job_abandon(struct region_job *job);
 uint64_t region_job_least_bytes(const struct region_job *job);
 uint64_t region_job_usual_bytes(const struct region_job *job);
 bool region_job_exceeds_quota(const struct region_job *job);
+/* The quota or the broker's limit. */
+bool region_job_exceeds_limits(const struct region_job *job);
+/* Whether it might succeed if this much were given back. */
+bool region_job_would_fit(const struct region_job *job, uint64_t freed);
+/* The size of the regions of caches: in the job's container, or in all. */
+uint64_t region_job_cache_bytes(const struct region_job *job, bool own_container);
+/* Whether a client may ask for this. */
+bool region_job_is_possible(uint64_t units, uint32_t pool);
 
 /* Whether the options allow hugetlb pages, or else the other kinds. */
 bool region_job_may_use(const struct broker *broker, bool hugetlb);

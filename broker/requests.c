@@ -1,9 +1,11 @@
 #include "requests.h"
 #include "admission.h"
 #include "departure.h"
+#include "eviction.h"
 #include "gpu.h"
 #include "growth.h"
 #include "objects.h"
+#include "region_job.h"
 #include "removal.h"
 #include "restore.h"
 #include "status.h"
@@ -236,10 +238,14 @@ static int serve_member(struct member *member, const struct shm_request *request
     case SHM_ASK_GPU:
         return gpu_place_request(container, request, answer);
     case SHM_ASK_GROW:
+    case SHM_ASK_EVICT:
         if (!gpu_place_is_known(container, request->place) &&
             check_place(request->place, answer) != TSTAGE_OK)
             return answer->reply.status;
-        return growth_request(member, request, answer);
+        if (!region_job_is_possible(request->units, request->pool))
+            return refuse(answer, TSTAGE_INVALID_ARGUMENT, "the broker cannot make such a region");
+        return (request->type == SHM_ASK_GROW ? growth_request : eviction_request)(member, request,
+                                                                                   answer);
     case SHM_ASK_OPEN:
         return object_open(member, request, answer);
     case SHM_ASK_CREATE:

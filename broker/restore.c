@@ -228,7 +228,7 @@ static bool take_over(struct container *container)
     objects_take_over(container);
     const struct object *object;
     TAILQ_FOREACH (object, &container->catalog.objects, link)
-        shm_recover_object(&object->handle, SHM_BROKER);
+        shm_recover_object(&op, &object->handle, SHM_BROKER);
     shm_set_add(&container->dead_slots, shm_client_slot(SHM_BROKER));
     container_request_collection(container);
 

@@ -48,7 +48,8 @@ static void visit(struct shm_op *op, struct shm_block *block, void *context)
     container->survey.blocks++;
     shm_collect(op, block, &container->survey.collector);
     uint64_t owner = shm_load(&block->owner);
-    if (owner == SHM_OWNER_HEAP || shm_block_kind(block) != SHM_BLOCK_TENSOR ||
+    enum shm_block_kind kind = shm_block_kind(block);
+    if (owner == SHM_OWNER_HEAP || (kind != SHM_BLOCK_TENSOR && kind != SHM_BLOCK_SLAB) ||
         shm_block_is_idle(op, block))
         return;
     uint64_t bytes = shm_min(shm_load(&block->nbytes), SHM_MAX_TENSOR_BYTES);
@@ -88,7 +89,7 @@ static bool ready_objects(struct container *container, struct shm_op *op)
     for (object = object ? object : TAILQ_FIRST(&container->catalog.objects); object;) {
         enum shm_status status = SHM_OK;
         if (object->state == OBJECT_DESTROYED && shm_object_is_quiet(&object->handle, SHM_BROKER))
-            object->state = OBJECT_QUIET;
+            object->state = object_is_in_use(container, object) ? OBJECT_IN_USE : OBJECT_QUIET;
         bool tidies = object->state == OBJECT_NAMED && object->handle.kind->tidy;
         if (tidies)
             status = object->handle.kind->tidy(op, &object->handle, &(int64_t){SHM_STRETCH});

@@ -27,6 +27,7 @@ int tensors_obtain(tstage_client *client, tstage_tensor **out, size_t count)
         atomic_init(&tensor->state, TENSOR_LIVE);
         tensor->origin = TENSOR_WRAPPED;
         tensor->cell = NULL;
+        tensor->object = NULL;
         tensor->pinned = false;
         tensor->stream = NULL;
         out[obtained] = tensor;
@@ -42,8 +43,12 @@ int tensors_obtain(tstage_client *client, tstage_tensor **out, size_t count)
 
 static void let_go(tstage_tensor *tensor)
 {
-    if (RARELY(tensor->origin == TENSOR_VARIABLE))
-        object_leave(tensor->variable);
+    if (RARELY(tensor->object)) {
+        if (tensor->origin == TENSOR_CACHED)
+            shm_pin_release(tensor->pin);
+        object_leave(tensor->object);
+        return;
+    }
     bool owned = tensor->origin == TENSOR_OWNED &&
                  atomic_load_explicit(&tensor->state, memory_order_relaxed) != TENSOR_SPENT;
     if (owned)

@@ -13,8 +13,11 @@ struct call {
     tstage_client *client;
     tstage_object *object; /* NULL if it concerns none */
     int64_t timeout_ns;
-    int64_t key;               /* or a position in a queue */
-    struct shm_reader *reader; /* for a get from a feed */
+    int64_t key; /* or a position in a queue, or a snapshot's version */
+    union {
+        struct shm_reader *reader; /* for a get from a feed */
+        struct shm_lease *lease;
+    };
     int status;
     enum shm_status outcome; /* of the latest attempt */
 
@@ -30,6 +33,7 @@ struct call {
     int64_t next_thorough_sweep;
     uint64_t regions_seen;
     int refusal;
+    bool may_evict; /* set with the refusal */
     bool may_wait_for_memory;
 
     struct shm_op op;

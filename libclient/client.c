@@ -71,10 +71,15 @@ static void watch_forks(void)
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
-tstage_client *client_new(void)
+void client_watch_forks(void)
 {
     static pthread_once_t watching = PTHREAD_ONCE_INIT;
     pthread_once(&watching, watch_forks);
+}
+
+tstage_client *client_new(void)
+{
+    client_watch_forks();
     tstage_client *client = calloc(1, sizeof(*client));
     if (!client)
         return NULL;

@@ -5,7 +5,7 @@
 #include "link.h"
 #include "tensor.h"
 
-#include <shm/space.h>
+#include <shm/watch.h>
 
 #include <sys/queue.h>
 #include <sys/single_threaded.h>
@@ -58,6 +58,12 @@ static inline void client_unlock(tstage_client *client)
         pthread_mutex_unlock(&client->guard);
 }
 
+/* Makes the wait sets of an attached client look again, after a change that is private to it. */
+static inline void client_ring_bell(const tstage_client *client)
+{
+    shm_event_notify(shm_bell(client->space.root, client->space.client));
+}
+
 /* Of the device's host memory. A GPU's own has a place from gpu_place(). */
 static inline uint32_t place_of(struct device device)
 {
@@ -70,6 +76,8 @@ static inline struct device device_at(uint64_t place)
     return device_of_node(shm_place_node(place));
 }
 
+/* From the first call on, a fork changes process_generation. */
+void client_watch_forks(void);
 /* Detached, and with one reference. NULL if there is no memory. */
 tstage_client *client_new(void);
 void client_drop_fds(tstage_client *client);

@@ -45,8 +45,8 @@ static bool begin_closing(tstage_object *object)
 {
     object_withdraw_if_closed(object);
     if (atomic_load(&object->uses) != 1) {
-        shm_event_notify(&object->handle.shared->readable.event);
-        shm_event_notify(&object->handle.shared->writable.event);
+        shm_notify(&object->handle, &object->handle.shared->readable);
+        shm_notify(&object->handle, &object->handle.shared->writable);
     }
     return !(atomic_fetch_or(&object->uses, OBJECT_CLOSING) & OBJECT_CLOSING);
 }
@@ -71,6 +71,7 @@ void tstage_shutdown(tstage_client *client)
             }
         }
     }
+    client_ring_bell(client);
     client_unlock(client);
 
     while ((object = to_close)) {

@@ -67,6 +67,16 @@ int explain_outcome(const struct call *call)
     case SHM_CROWDED:
         return fail(TSTAGE_RESOURCE_EXHAUSTED, "%s: there can be at most %" PRIu64 " %s", it.text,
                     detail, call->op.crowd);
+    case SHM_NOT_NEWER:
+        return fail(TSTAGE_INVALID_ARGUMENT,
+                    "%s has reached version %" PRIu64
+                    ", and the next must be larger; rewind it to resume from an earlier one",
+                    it.text, detail);
+    case SHM_NOT_KEPT:
+        return fail(TSTAGE_NOT_FOUND,
+                    "%s has no version %" PRId64 "; it keeps %" PRIu64
+                    ", and is at version %" PRIu64,
+                    it.text, call->key, call->object->handle.definition.capacity, detail);
     default:
         return fail(TSTAGE_DATA_LOSS,
                     "the shared memory of container '%s' has been overwritten; remove it "
@@ -91,6 +101,11 @@ static struct shm_text awaited(const struct call *call)
     }
     if (call->op.reason == SHM_WAIT_PRODUCER)
         return (struct shm_text){"a producer"};
+    if (call->op.reason == SHM_WAIT_VERSION) {
+        shm_text_add(&text, "a version newer than %" PRId64 ": it is at version %" PRIu64,
+                     call->key, call->op.detail);
+        return text;
+    }
     if (call->op.reason == SHM_WAIT_READERS) {
         shm_text_add(&text, "readers: it has %" PRIu64, call->op.detail);
         return text;

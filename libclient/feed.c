@@ -21,7 +21,8 @@ static enum shm_status attempt_put(struct call *call, const struct shm_tuple *tu
 int tstage_feed_put(tstage_object *feed, tstage_tensor *const *values, size_t count,
                     int64_t timeout_ns)
 {
-    return table_put(feed, &shm_feed_kind, attempt_put, 0, NULL, values, count, timeout_ns);
+    return table_put(feed, &shm_feed_kind, attempt_put, &(int64_t){0}, NULL, values, count,
+                     timeout_ns);
 }
 
 int tstage_feed_wait_for_readers(tstage_object *feed, uint32_t readers, int64_t timeout_ns)

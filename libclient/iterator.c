@@ -1,4 +1,4 @@
-/* Iterators are private to their process. Only a reader of a feed has a part in shared memory. */
+#include "iterator.h"
 #include "attachment.h"
 #include "colocation.h"
 #include "driver.h"
@@ -9,16 +9,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* One make. A get that is under way keeps it past the next. */
-struct binding {
-    tstage_object *source; /* entered */
-    struct shm_reader *reader;
-    uint32_t generation;
-    _Atomic uint32_t references;
-    _Atomic bool ended;
-    _Atomic uint64_t skipped;
-};
 
 struct tstage_iterator {
     tstage_client *client;
@@ -70,7 +60,7 @@ static void free_binding(struct binding *binding)
     free(binding);
 }
 
-static void unbind(struct binding *binding)
+void iterator_unbind(struct binding *binding)
 {
     if (binding && binding->generation == process_generation &&
         atomic_fetch_sub(&binding->references, 1) == 1)
@@ -94,7 +84,12 @@ static void rebind(tstage_iterator *iterator, struct binding *binding)
     struct binding *old = iterator->binding;
     iterator->binding = binding;
     client_unlock(iterator->client);
-    unbind(old);
+    if (old && old->generation == process_generation) {
+        atomic_store(&old->replaced, true);
+        if (atomic_load(&old->references) > 1)
+            client_ring_bell(iterator->client);
+    }
+    iterator_unbind(old);
 }
 
 static int check_source(const tstage_iterator *iterator, const tstage_object *source,
@@ -208,8 +203,7 @@ static int read_next(const tstage_iterator *iterator, struct binding *binding, t
     return status;
 }
 
-/* The caller unbinds *out, whatever the result. */
-static int use_binding(const tstage_iterator *iterator, struct binding **out)
+int iterator_use_binding(const tstage_iterator *iterator, struct binding **out)
 {
     *out = iterator ? current_binding(iterator) : NULL;
     if (!iterator)
@@ -226,10 +220,10 @@ int tstage_iterator_get_next(tstage_iterator *iterator, tstage_tensor **out, siz
                              int64_t timeout_ns)
 {
     struct binding *binding;
-    int status = use_binding(iterator, &binding);
+    int status = iterator_use_binding(iterator, &binding);
     if (status == TSTAGE_OK)
         status = read_next(iterator, binding, out, count, timeout_ns);
-    unbind(binding);
+    iterator_unbind(binding);
     return status;
 }
 
@@ -248,10 +242,10 @@ static int await_producer(const struct binding *binding, int64_t timeout_ns)
 int tstage_iterator_wait_for_producer(tstage_iterator *iterator, int64_t timeout_ns)
 {
     struct binding *binding;
-    int status = use_binding(iterator, &binding);
+    int status = iterator_use_binding(iterator, &binding);
     if (status == TSTAGE_OK && !atomic_load(&binding->ended))
         status = await_producer(binding, timeout_ns);
-    unbind(binding);
+    iterator_unbind(binding);
     return status;
 }
 
@@ -259,7 +253,7 @@ uint64_t tstage_iterator_skipped(const tstage_iterator *iterator)
 {
     struct binding *binding = current_binding(iterator);
     uint64_t skipped = binding ? atomic_load(&binding->skipped) : 0;
-    unbind(binding);
+    iterator_unbind(binding);
     return skipped;
 }
 

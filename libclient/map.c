@@ -22,7 +22,7 @@ static enum shm_status attempt_put(struct call *call, const struct shm_tuple *tu
 HOT_PATH int tstage_map_put(tstage_object *map, int64_t key, const int32_t *indices,
                             tstage_tensor *const *values, size_t count, int64_t timeout_ns)
 {
-    return table_put(map, &shm_map_kind, attempt_put, key, indices, values, count, timeout_ns);
+    return table_put(map, &shm_map_kind, attempt_put, &key, indices, values, count, timeout_ns);
 }
 
 static enum shm_status attempt_get(struct call *call, struct shm_read *read)

@@ -98,19 +98,24 @@ static int sweep(struct call *call, struct shm_sweep *result)
     return status;
 }
 
+static int ask_for_memory(struct call *call, enum shm_request_type type, struct shm_want want,
+                          struct exchange *exchange)
+{
+    exchange_init(exchange, type, NULL);
+    exchange->interruptible = true;
+    exchange->request.units = want.units;
+    exchange->request.place = want.place;
+    exchange->request.pool = want.pool;
+    exchange->request.regions_seen = call->regions_seen;
+    exchange->deadline = broker_deadline(call);
+    int status = client_ask(call->client, exchange);
+    return status == TSTAGE_TIMEOUT ? explain_slow_broker(call) : status;
+}
+
 static int grow(struct call *call, struct shm_want want)
 {
     struct exchange exchange;
-    exchange_init(&exchange, SHM_ASK_GROW, NULL);
-    exchange.interruptible = true;
-    exchange.request.units = want.units;
-    exchange.request.place = want.place;
-    exchange.request.pool = want.pool;
-    exchange.request.regions_seen = call->regions_seen;
-    exchange.deadline = broker_deadline(call);
-    int status = client_ask(call->client, &exchange);
-    if (status == TSTAGE_TIMEOUT)
-        return explain_slow_broker(call);
+    int status = ask_for_memory(call, SHM_ASK_GROW, want, &exchange);
     call->memory_stage = MEMORY_SWEEP;
     call->memory_tries = 0;
     if (status != TSTAGE_RESOURCE_EXHAUSTED && status != TSTAGE_UNAVAILABLE)
@@ -121,9 +126,28 @@ static int grow(struct call *call, struct shm_want want)
     call->may_wait_for_memory &= !(exchange.answered && exchange.reply.never_fits);
     call->memory_stage = MEMORY_REFUSED;
     call->op.any_pool = true;
-    atomic_store(&call->client->growth_refused_at, shm_now());
+    /* A cache is refused while there is still memory for others. */
+    bool of_cache = want.pool == SHM_POOL_CACHE;
+    call->may_evict = !of_cache && exchange.answered && exchange.reply.bytes > 0;
+    if (!of_cache)
+        atomic_store(&call->client->growth_refused_at, shm_now());
     struct shm_sweep result;
     return sweep(call, &result);
+}
+
+/* If the broker evicts anything, the search begins again: first here, and then by growth. */
+static int evict(struct call *call, struct shm_want want)
+{
+    struct exchange exchange;
+    int status = ask_for_memory(call, SHM_ASK_EVICT, want, &exchange);
+    call->may_evict = false;
+    if (status != TSTAGE_OK || !exchange.reply.bytes)
+        return status;
+    struct shm_sweep result;
+    call->next_thorough_sweep = 0;
+    status = sweep(call, &result);
+    call->memory_stage = MEMORY_GROW;
+    return status;
 }
 
 /* Releases notify only once a sleeper is flagged, and some frees never do, hence the slices. */
@@ -144,7 +168,7 @@ static int await_memory(struct call *call, int64_t now)
                                : status;
 }
 
-/* Cached blocks first, then a new region, then whatever others release. */
+/* Idle blocks first, then a new region, then what caches give up, then whatever others release. */
 int find_memory(struct call *call, int64_t now)
 {
     struct shm_want want = call->op.want;
@@ -156,7 +180,7 @@ int find_memory(struct call *call, int64_t now)
         return TSTAGE_OK;
     }
     if (call->memory_stage == MEMORY_REFUSED)
-        return await_memory(call, now);
+        return call->may_evict ? evict(call, want) : await_memory(call, now);
     if (call->memory_stage == MEMORY_SWEEP) {
         /* A long sweep that found little would soon be repeated, so it is followed by growth. */
         struct shm_sweep result;

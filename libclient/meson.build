@@ -2,6 +2,7 @@ client_sources = files(
   'admin.c',
   'attachment.c',
   'buffer.c',
+  'cache.c',
   'client.c',
   'colocation.c',
   'connect.c',
@@ -15,7 +16,9 @@ client_sources = files(
   'gpu/regions.c',
   'gpu/watcher.c',
   'iterator.c',
+  'lease.c',
   'link.c',
+  'listener.c',
   'map.c',
   'memory.c',
   'mutex.c',
@@ -26,10 +29,14 @@ client_sources = files(
   'put.c',
   'queue.c',
   'request.c',
+  'snapshot.c',
   'table.c',
   'tensor.c',
+  'thread.c',
   'variable.c',
   'wait.c',
+  'wait_set.c',
+  'watch.c',
 )
 public_includes = include_directories('include')
 client_includes = include_directories('.')

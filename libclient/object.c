@@ -17,6 +17,10 @@ void object_unreference(tstage_object *object)
         return;
     client_unreference(object->client);
     free(object->lock);
+    for (tstage_lease *spare; (spare = object->spare_leases);) {
+        object->spare_leases = spare->next_spare;
+        free(spare);
+    }
     free(object);
 }
 
@@ -35,6 +39,8 @@ SLOW_PATH void object_unopen(tstage_object *object)
             break;
     if (!twin) {
         bool awaits_close = handle->definition.flags & TSTAGE_EPHEMERAL || shm_is_destroyed(handle);
+        if (handle->kind->close)
+            handle->kind->close(handle, client->space.client);
         shm_set_remove(&handle->shared->open_by, shm_client_slot(client->space.client));
         SHM_CRASH_POINT("object.closed");
         if (awaits_close)
@@ -56,8 +62,13 @@ void tstage_object_close(tstage_object *object)
     /* An inherited handle that was never used here stands for nothing, and is left alone. */
     if (!object || atomic_load(&object->generation) != process_generation)
         return;
-    if (!(atomic_fetch_or(&object->uses, OBJECT_CLOSING) & OBJECT_CLOSING))
+    uint64_t uses = atomic_fetch_or(&object->uses, OBJECT_CLOSING);
+    if (!(uses & OBJECT_CLOSING)) {
+        /* A wait set may be among the other users. */
+        if (uses > 1)
+            client_ring_bell(object->client);
         object_leave(object);
+    }
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the handle's own reference has kept it
     object_unreference(object);
 }

@@ -3,19 +3,23 @@
 
 #include "client.h"
 
-#include <shm/kind.h>
+#include <shm/tables.h>
 
 #define OBJECT_CLOSING (UINT64_C(1) << 63)
 
 struct tstage_object {
     tstage_client *client;
     _Atomic uint32_t generation;
-    /* Calls, locks, iterators and variable tensors, and the handle until it sets OBJECT_CLOSING. */
+    /* Calls, whatever keeps the object open, and the handle until it sets OBJECT_CLOSING. */
     _Atomic uint64_t uses;
     _Atomic uint32_t references;            /* the handle, and one while it is open */
     _Atomic uint64_t moved_at_last_poll[2]; /* for pace.c: the counters of tuples out and in */
+    _Atomic int64_t version_read;           /* the last that this handle read from a snapshot */
+    _Atomic uint32_t bound_in;              /* the generation in which a cache's handle was bound */
+    struct shm_contents contents;           /* that it is bound to; under the client's guard */
     struct device device;
-    tstage_lock *lock; /* a mutex has one holder at a time, so one will do */
+    tstage_lock *lock;          /* a mutex has one holder at a time, so one will do */
+    tstage_lease *spare_leases; /* under the client's guard */
     struct tstage_object_opts definition;
     LIST_ENTRY(tstage_object) siblings;
     tstage_object *next_to_close;
@@ -27,6 +31,13 @@ struct tstage_lock {
     uint32_t generation;
     _Atomic uint32_t references;
     bool owner_died;
+};
+
+struct tstage_lease {
+    tstage_object *queue; /* entered */
+    uint32_t generation;
+    tstage_lease *next_spare;
+    struct shm_lease shared;
 };
 
 void object_lock_naming(tstage_client *client);

@@ -9,8 +9,6 @@
 #include <shm/alloc.h>
 #include <shm/holders.h>
 
-#include <inttypes.h>
-
 /* Everything that can be known before a byte is copied. */
 static int check_values(struct call *call, uint64_t selected, tstage_tensor *const *values)
 {
@@ -19,16 +17,7 @@ static int check_values(struct call *call, uint64_t selected, tstage_tensor *con
     uint64_t bytes = 0;
     SHM_EACH_COMPONENT (i, selected) {
         const tstage_tensor *value = *values++;
-        int status = tensor_check_live(value);
-        if (status != TSTAGE_OK)
-            return status;
-        if (!shm_specs_agree(&value->spec, &definition->components[i]))
-            return fail(TSTAGE_INVALID_ARGUMENT,
-                        OBJECT_FORMAT ": index %" PRIu64 " takes %s, not %s", OBJECT_NAMED(object),
-                        i, shm_spec_text(&definition->components[i]).text,
-                        shm_spec_text(&value->spec).text);
-        status = RARELY(object->device.kind != DEVICE_HOST) ? colocation_check_tensor(object, value)
-                                                            : TSTAGE_OK;
+        int status = check_component(object, i, value);
         if (status != TSTAGE_OK)
             return status;
         bytes = shm_min(bytes + value->nbytes, INT64_MAX);
@@ -159,8 +148,8 @@ static SLOW_PATH void restore(const struct outgoing *outgoing)
     }
 }
 
-int table_put(tstage_object *object, const struct shm_kind *kind, put_attempt *attempt, int64_t key,
-              const int32_t *indices, tstage_tensor *const *values, size_t count,
+int table_put(tstage_object *object, const struct shm_kind *kind, put_attempt *attempt,
+              int64_t *key, const int32_t *indices, tstage_tensor *const *values, size_t count,
               int64_t timeout_ns)
 {
     int status = object_enter(object, kind);
@@ -169,7 +158,7 @@ int table_put(tstage_object *object, const struct shm_kind *kind, put_attempt *a
     struct call call;
     call_init(&call, object->client, object, timeout_ns);
     shm_expect_put(&call.op, &object->handle);
-    call.key = key;
+    call.key = *key;
     uint64_t selected = 0;
     status = select_components(object, indices, values, count, &selected);
     if (status == TSTAGE_OK)
@@ -188,6 +177,7 @@ int table_put(tstage_object *object, const struct shm_kind *kind, put_attempt *a
         mark_spent(&outgoing);
     else
         restore(&outgoing);
+    *key = call.key;
     if (kind->withdraw)
         object_withdraw_if_closed(object);
     object_leave(object);

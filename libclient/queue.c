@@ -1,5 +1,6 @@
 /* The calls on a queue. */
 #include "get.h"
+#include "lease.h"
 #include "open.h"
 #include "pace.h"
 #include "put.h"
@@ -21,7 +22,8 @@ static enum shm_status attempt_put(struct call *call, const struct shm_tuple *tu
 HOT_PATH int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values, size_t count,
                               int64_t timeout_ns)
 {
-    return table_put(queue, &shm_queue_kind, attempt_put, 0, NULL, values, count, timeout_ns);
+    return table_put(queue, &shm_queue_kind, attempt_put, &(int64_t){0}, NULL, values, count,
+                     timeout_ns);
 }
 
 static enum shm_status attempt_get(struct call *call, struct shm_read *read)
@@ -35,6 +37,34 @@ HOT_PATH int tstage_queue_get(tstage_object *queue, tstage_tensor **out, size_t 
 {
     int64_t position = 0;
     return table_get(queue, &shm_queue_kind, attempt_get, &position, NULL, out, count, timeout_ns);
+}
+
+static enum shm_status attempt_lease(struct call *call, struct shm_read *read)
+{
+    pace_get(call, call->object);
+    return shm_queue_lease(&call->op, &call->object->handle, read, call->lease);
+}
+
+HOT_PATH int tstage_queue_lease(tstage_object *queue, tstage_tensor **out, size_t count,
+                                int64_t timeout_ns, tstage_lease **lease)
+{
+    int status = object_enter(queue, &shm_queue_kind);
+    if (status != TSTAGE_OK)
+        return status;
+    tstage_lease *ours = lease_obtain(queue);
+    if (!ours) {
+        object_leave(queue);
+        return fail(TSTAGE_RESOURCE_EXHAUSTED, "this process is out of memory");
+    }
+    struct call call;
+    call_init(&call, queue->client, queue, timeout_ns);
+    call.lease = &ours->shared;
+    status = table_read(&call, NULL, NULL, attempt_lease, out, count);
+    if (status == TSTAGE_OK)
+        *lease = ours;
+    else
+        lease_give_up(ours);
+    return status;
 }
 
 static enum shm_status attempt_peek(struct call *call, struct shm_read *read)

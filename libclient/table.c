@@ -1,4 +1,5 @@
 #include "table.h"
+#include "colocation.h"
 #include "driver.h"
 #include "open.h"
 
@@ -37,6 +38,20 @@ int select_components(const tstage_object *object, const int32_t *indices, const
         *selected |= UINT64_C(1) << indices[i];
     }
     return TSTAGE_OK;
+}
+
+int check_component(const tstage_object *object, uint64_t index, const tstage_tensor *value)
+{
+    const struct tstage_spec *declared = &object->handle.definition.components[index];
+    int status = tensor_check_live(value);
+    if (status != TSTAGE_OK)
+        return status;
+    if (!shm_specs_agree(&value->spec, declared))
+        return fail(TSTAGE_INVALID_ARGUMENT, OBJECT_FORMAT ": index %" PRIu64 " takes %s, not %s",
+                    OBJECT_NAMED(object), index, shm_spec_text(declared).text,
+                    shm_spec_text(&value->spec).text);
+    return RARELY(object->device.kind != DEVICE_HOST) ? colocation_check_tensor(object, value)
+                                                      : TSTAGE_OK;
 }
 
 int tstage_object_size(tstage_object *object, int64_t timeout_ns, uint64_t *size)

@@ -78,5 +78,5 @@ const char *tstage_tensor_device(const tstage_tensor *tensor)
 
 const tstage_object *tstage_tensor_variable(const tstage_tensor *tensor)
 {
-    return tensor->origin == TENSOR_VARIABLE ? tensor->variable : NULL;
+    return tensor->origin == TENSOR_VARIABLE ? tensor->object : NULL;
 }

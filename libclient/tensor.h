@@ -3,12 +3,13 @@
 
 #include "error.h"
 
-#include <shm/layout.h>
+#include <shm/cache.h>
 
 enum tensor_origin {
     TENSOR_OWNED,
     TENSOR_HELD,
     TENSOR_VARIABLE,
+    TENSOR_CACHED,
     TENSOR_WRAPPED
 };
 enum tensor_state {
@@ -31,8 +32,9 @@ struct tstage_tensor {
     char *data;
     uint64_t nbytes;
     struct shm_block *block;
-    shm_cell *cell; /* how it is held, or how its views hold it once it is spent */
-    tstage_object *variable;
+    shm_cell *cell;        /* how it is held, or how its views hold it once it is spent */
+    tstage_object *object; /* the variable or cache that it keeps open, or NULL */
+    struct shm_pin pin;    /* only if it is cached */
     tstage_tensor *next_spare;
     struct tstage_spec spec;
     int64_t strides[TSTAGE_MAX_RANK]; /* only if it is wrapped */

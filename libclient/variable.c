@@ -23,7 +23,7 @@ static int value_of(tstage_object *variable, tstage_tensor **out)
         return status;
     }
     tensor_bind(*out, block, TENSOR_VARIABLE);
-    (*out)->variable = variable;
+    (*out)->object = variable;
     gpu_receive(*out, &variable->device);
     return TSTAGE_OK;
 }
@@ -62,7 +62,7 @@ int tstage_temporary_variable_destroy(tstage_client *client, const char *name,
         return fail(TSTAGE_INVALID_ARGUMENT, "%s", tstage_last_error());
     if (status != TSTAGE_OK)
         return status;
-    tstage_object *variable = value->variable;
+    tstage_object *variable = value->object;
     const tstage_object *referred = ref ? tstage_tensor_variable(ref) : variable;
     if (!(variable->handle.definition.flags & SHM_TEMPORARY))
         status = fail(TSTAGE_INVALID_ARGUMENT, OBJECT_FORMAT " is not temporary; remove it instead",

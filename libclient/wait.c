@@ -8,7 +8,6 @@
 /* Longer than the scheduler keeps a runnable holder off its CPU. Any timeout allows this much. */
 #define LOCK_GRACE (500 * SHM_MS)
 #define LOCK_SLICE (50 * SHM_MS)
-#define LATER_HOOK_SLICE (2 * SHM_SECOND)
 #define SPINS_PER_CLOCK 64
 
 void end_wait(struct call *call)
@@ -16,7 +15,7 @@ void end_wait(struct call *call)
     if (!call->wait)
         return;
     uint64_t reason = shm_load(&call->wait->reason);
-    if (call->object && reason <= SHM_WAIT_READERS) {
+    if (call->object && (reason <= SHM_WAIT_READERS || reason == SHM_WAIT_VERSION)) {
         struct shm_object *shared = call->object->handle.shared;
         bool producing = reason == SHM_WAIT_ROOM || reason == SHM_WAIT_READERS;
         shm_fetch_add(producing ? &shared->writable.slept_ns : &shared->readable.slept_ns,

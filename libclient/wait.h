@@ -4,6 +4,7 @@
 #include "call.h"
 
 #define HOOK_SLICE (500 * SHM_MS)
+#define LATER_HOOK_SLICE (2 * SHM_SECOND)
 
 /* After SHM_WAIT, SHM_BUSY, SHM_PAUSED and SHM_UNFINISHED. */
 int await_event(struct call *call, int64_t now);

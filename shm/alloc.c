@@ -40,10 +40,17 @@ struct shm_want shm_want_lasting(uint64_t bytes, uint32_t place)
     return (struct shm_want){units_for(bytes), place, SHM_POOL_LASTING, false};
 }
 
+struct shm_want shm_want_cached(uint64_t bytes, uint32_t place)
+{
+    return (struct shm_want){units_for(bytes), place, SHM_POOL_CACHE, false};
+}
+
+/* A cache keeps its blocks, so it may waste much less of each. */
 static bool fits(const struct shm_block *block, struct shm_want want)
 {
     uint64_t units = shm_load(&block->units);
-    return units >= want.units && units < 2 * want.units && shm_load(&block->place) == want.place &&
+    uint64_t slack = want.pool == SHM_POOL_CACHE ? want.units / 16 + 1 : want.units;
+    return units - want.units < slack && shm_load(&block->place) == want.place &&
            !(want.unextended && shm_load(&block->more_cells));
 }
 
@@ -109,9 +116,9 @@ static enum shm_status enlist(struct shm_op *op, struct shm_class *list, struct 
 static bool serves(const struct shm_op *op, const struct shm_region_entry *entry,
                    struct shm_want want)
 {
+    bool any_pool = op->any_pool && want.pool != SHM_POOL_CACHE;
     return shm_load(&entry->place) == want.place &&
-           (op->any_pool || shm_load(&entry->pools) & want.pool) &&
-           shm_heap_may_fit(entry, want.units);
+           (any_pool || shm_load(&entry->pools) & want.pool) && shm_heap_may_fit(entry, want.units);
 }
 
 /* Cuts op->want. Tries the regions in order, so that the later ones drain and can be retired. */
@@ -151,8 +158,9 @@ static SLOW_PATH enum shm_status cut(struct shm_op *op, struct shm_class *list,
 
 static enum shm_status obtain(struct shm_op *op, struct shm_want want, struct shm_block **out)
 {
-    uint32_t size_class =
-        want.pool == SHM_POOL_LASTING ? SHM_LASTING_CLASS : shm_size_class(want.units);
+    uint32_t size_class = want.pool == SHM_POOL_LASTING ? SHM_LASTING_CLASS
+                          : want.pool == SHM_POOL_CACHE ? SHM_CACHE_CLASS
+                                                        : shm_size_class(want.units);
     struct shm_class *list = &op->lane->classes[size_class];
     uint64_t warmth = shm_load(&list->warmth);
     if (RARELY(warmth != SHM_WARM)) {

@@ -119,7 +119,7 @@ static enum shm_status begin_producing(struct shm_op *op, const struct shm_handl
         shm_set_add(&body_of(feed)->producers, slot);
         SHM_CRASH_POINT("feed.producer-added");
         shm_store(&shared->in.feed.had_producer, 1);
-        shm_event_notify(&shared->readable.event);
+        shm_notify(feed, &shared->readable);
     }
     shm_wait_for(op, &shared->writable.event, SHM_WAIT_READERS);
     return prune(op, feed, &(int64_t){INT64_MAX}, readers);
@@ -273,32 +273,48 @@ static enum shm_status join(struct shm_op *op, const struct shm_handle *feed, ui
         status = shm_update_end(op, &shared->in,
                                 add_reader(op, feed, (uint64_t)shard_count << 32 | shard, out));
     if (status == SHM_OK)
-        shm_event_notify(&shared->writable.event);
+        shm_notify(feed, &shared->writable);
+    return status;
+}
+
+/* Finds the reader's ring, once that has a tuple. */
+static enum shm_status await_tuple(struct shm_op *op, const struct shm_handle *feed,
+                                   const struct shm_reader *reader, struct shm_ring *ring)
+{
+    struct shm_object *shared = feed->shared;
+    /* The reader was made to leave because its client is closing, which the caller will see. */
+    if (shm_load(&reader->client) != op->space->client)
+        return shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
+    enum shm_status status = shm_ring_at(op, shm_load(&reader->ring), ring);
+    if (status != SHM_OK || shm_ring_count(ring) > 0)
+        return status;
+    if (shm_load(&shared->finished))
+        return SHM_END;
+    /* Producers are forgotten without the lock, so the event is observed first. */
+    status = shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
+    bool abandoned =
+        shm_load(&shared->in.feed.had_producer) && shm_set_is_empty(&body_of(feed)->producers);
+    return abandoned ? SHM_ABANDONED : status;
+}
+
+static enum shm_status poll_feed(struct shm_op *op, const struct shm_handle *feed,
+                                 const struct shm_reader *reader, const int64_t *key)
+{
+    (void)key;
+    struct shm_ring ring;
+    enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
+    if (status == SHM_OK)
+        status = shm_update_end(op, &feed->shared->in, await_tuple(op, feed, reader, &ring));
     return status;
 }
 
 static enum shm_status get(struct shm_op *op, const struct shm_handle *feed,
                            const struct shm_reader *reader, struct shm_read *read)
 {
-    struct shm_object *shared = feed->shared;
     struct shm_ring ring;
-    /* The reader was made to leave because its client is closing, which the caller will see. */
-    if (shm_load(&reader->client) != op->space->client)
-        return shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
-    enum shm_status status = shm_ring_at(op, shm_load(&reader->ring), &ring);
-    if (status != SHM_OK)
-        return status;
-    if (shm_ring_count(&ring) == 0) {
-        if (shm_load(&shared->finished))
-            return SHM_END;
-        /* Producers are forgotten without the lock, so the event is observed first. */
-        status = shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
-        bool abandoned =
-            shm_load(&shared->in.feed.had_producer) && shm_set_is_empty(&body_of(feed)->producers);
-        return abandoned ? SHM_ABANDONED : status;
-    }
-
-    status = shm_read_prepare(op, feed, shm_ring_peek(&ring, 0), read);
+    enum shm_status status = await_tuple(op, feed, reader, &ring);
+    if (status == SHM_OK)
+        status = shm_read_prepare(op, feed, shm_ring_peek(&ring, 0), read);
     if (status == SHM_OK)
         status = shm_read_share(op, read);
     if (status == SHM_OK)
@@ -353,7 +369,7 @@ static void withdraw(const struct shm_handle *feed, uint32_t client)
         leave(feed, &body_of(feed)->readers[i], client);
     if (shm_set_has(&body_of(feed)->producers, shm_client_slot(client))) {
         shm_set_remove(&body_of(feed)->producers, shm_client_slot(client));
-        shm_event_notify(&feed->shared->readable.event);
+        shm_notify(feed, &feed->shared->readable);
     }
 }
 
@@ -469,6 +485,7 @@ const struct shm_kind shm_feed_kind = {
     .withdraw = withdraw,
     .tidy = tidy,
     .check = check,
+    .poll = poll_feed,
     .join = join,
     .next = next,
     .await_producer = await_producer,

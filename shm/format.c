@@ -33,14 +33,16 @@ const char *shm_format_problem(const struct shm_space *space)
     return NULL;
 }
 
-/* Version 2 has shorter waits, and the format and the spare room in the bytes that this frees. All
- * the waiters are dead, so their entries are dropped. Its other new fields were padding. */
+/* Version 2 has shorter waits, and the format, the bells and the spare room in the bytes that this
+ * frees. All the waiters are dead, so their entries are dropped. Its other new fields were padding.
+ */
 static void migrate_from_1(struct shm_root *root)
 {
     shm_store(&root->wait_limit, 0);
     SHM_CRASH_POINT("migration.begun");
     memset(root->waits, 0, sizeof(root->waits));
     SHM_CRASH_POINT("migration.waits-dropped");
+    memset(root->bells, 0, sizeof(root->bells));
     memset(root->spare, 0, sizeof(root->spare));
     shm_format_stamp(root);
 }

@@ -6,7 +6,8 @@
 static const struct shm_kind *const kinds[] = {
     [TSTAGE_MAP] = &shm_map_kind,           [TSTAGE_QUEUE] = &shm_queue_kind,
     [TSTAGE_FEED] = &shm_feed_kind,         [TSTAGE_MUTEX] = &shm_mutex_kind,
-    [TSTAGE_VARIABLE] = &shm_variable_kind,
+    [TSTAGE_VARIABLE] = &shm_variable_kind, [TSTAGE_CACHE] = &shm_cache_kind,
+    [TSTAGE_SNAPSHOT] = &shm_snapshot_kind,
 };
 
 const struct shm_kind *shm_kind_of(uint64_t number)

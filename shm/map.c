@@ -175,6 +175,22 @@ enum shm_status shm_map_pop(struct shm_op *op, const struct shm_handle *map, int
     return read_map(op, map, POP, key, read);
 }
 
+static enum shm_status poll_map(struct shm_op *op, const struct shm_handle *map,
+                                const struct shm_reader *reader, const int64_t *key)
+{
+    (void)reader;
+    struct shm_side *in = &map->shared->in;
+    struct shm_trie_path path;
+    enum shm_status status = shm_update_begin(op, map, in);
+    if (status != SHM_OK)
+        return status;
+    status = key ? shm_trie_find(op, map, &in->map.ready, shm_trie_key(*key), &path)
+                 : shm_trie_first(op, map, &in->map.ready, &path);
+    if (status == SHM_OK && !path.tuple && !shm_load(&map->shared->finished))
+        status = SHM_WAIT;
+    return shm_update_end(op, in, status);
+}
+
 enum shm_status shm_map_contains(struct shm_op *op, const struct shm_handle *map, int64_t key,
                                  bool *found)
 {
@@ -346,6 +362,8 @@ const struct shm_kind shm_map_kind = {
     .check = check,
     .incomplete_count = incomplete_count,
     .clear = clear,
+    .poll = poll_map,
+    .waits_for_key = SHM_WAIT_KEY,
     .flags_to_iterate = TSTAGE_ORDERED,
     .next = next,
 };

@@ -22,6 +22,13 @@ dpdk_ring_dep = declare_dependency(
 
 shm_sources = files(
   'alloc.c',
+  'cache/cache.c',
+  'cache/check.c',
+  'cache/entry.c',
+  'cache/garbage.c',
+  'cache/index.c',
+  'cache/read.c',
+  'cache/slab.c',
   'check.c',
   'definition.c',
   'feed.c',
@@ -29,6 +36,7 @@ shm_sources = files(
   'heap.c',
   'holders.c',
   'kind.c',
+  'lease.c',
   'map.c',
   'message.c',
   'mutex.c',
@@ -37,6 +45,7 @@ shm_sources = files(
   'queue.c',
   'recovery.c',
   'ring.c',
+  'snapshot.c',
   'space.c',
   'sweep.c',
   'sync.c',
@@ -47,6 +56,7 @@ shm_sources = files(
   'txn.c',
   'variable.c',
   'waits.c',
+  'watch.c',
 )
 
 # The layers below the library take the enums and tstage_spec from its header, and call nothing.

@@ -129,8 +129,9 @@ bool shm_mutex_adopt(const struct shm_handle *mutex, uint32_t client, uint32_t t
     }
 }
 
-static void recover(const struct shm_handle *mutex, uint32_t client)
+static void recover(struct shm_op *op, const struct shm_handle *mutex, uint32_t client)
 {
+    (void)op;
     /* Nobody else changes the holder, so there is no loop for a faulty client to keep going. */
     if ((shm_load(shm_mutex_state(mutex)) & SHM_CLIENT_MASK) != client)
         return;

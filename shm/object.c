@@ -50,6 +50,7 @@ enum shm_status shm_handle_load(struct shm_op *op, shm_ref ref, struct shm_handl
         return shm_damaged(op);
 
     handle->kind = kind;
+    handle->root = op->space->root;
     handle->ref = ref;
     handle->block = block;
     handle->shared = shm_block_body(block);
@@ -111,6 +112,10 @@ enum shm_status shm_object_finish(struct shm_op *op, const struct shm_handle *ob
 
 void shm_object_wake_all(const struct shm_handle *object)
 {
-    shm_event_force(&object->shared->readable.event);
-    shm_event_force(&object->shared->writable.event);
+    struct shm_signal *signals[] = {&object->shared->readable, &object->shared->writable};
+    for (int i = 0; i < 2; i++) {
+        shm_event_force(&signals[i]->event);
+        if (shm_load_in_order(&signals[i]->watched) & 1)
+            shm_ring_watchers(object, signals[i]);
+    }
 }

@@ -2,10 +2,10 @@
  * never meet. The ring's tail is the trigger (txn.h) of every put and get.
  *
  * A producer that finds its ring full begins another, and counts it in `rings_published`. It never
- * touches the old one again, and the consumer that drains that one frees it. */
-#include "tally.h"
-
-#include <shm/tables.h>
+ * touches the old one again, and the consumer that drains that one frees it.
+ *
+ * A lease moves a tuple from the ring to a record (lease.h). Returned ones come before the ring. */
+#include "lease.h"
 
 #define FIRST_RING_SLOTS 256
 #define LARGEST_RING_SLOTS 8192
@@ -14,8 +14,9 @@
 #define LOOKAHEAD 4
 #define SLOT_LOOKAHEAD 16
 
-/* A put or a get changes the owners of a tuple and two counters, and has a trigger. */
-SHM_TXN_FITS(TSTAGE_MAX_COMPONENTS + 3, TSTAGE_MAX_COMPONENTS);
+/* A put or a get changes the owners of a tuple, two counters and perhaps a lease, and has a
+ * trigger. */
+SHM_TXN_FITS(TSTAGE_MAX_COMPONENTS + 4, TSTAGE_MAX_COMPONENTS);
 
 /* Stands in for DPDK's start calls, which read the other side's tail each time, so that its line
  * travels with every tuple. A side instead spends the credit that it saw at its last look. That is
@@ -152,20 +153,41 @@ static enum shm_status locate(struct shm_op *op, const struct shm_handle *queue,
     return SHM_END;
 }
 
-/* As locate(), but says whether the position may yet come to exist. */
-static SLOW_PATH enum shm_status await(struct shm_op *op, const struct shm_handle *queue,
-                                       uint64_t *position, struct shm_ring *ring)
+/* Where a tuple is: in a returned lease, or else in a ring. */
+struct spot {
+    struct shm_lease_record *returned;
+    struct shm_ring ring;
+    uint64_t position; /* in the ring */
+};
+
+static shm_ref tuple_at(const struct spot *spot)
 {
-    enum shm_status wait = shm_wait_for(op, &queue->shared->readable.event, SHM_WAIT_TUPLE);
+    return RARELY(spot->returned) ? shm_load(&spot->returned->tuple)
+                                  : shm_ring_peek(&spot->ring, (uint32_t)spot->position);
+}
+
+/* Finds the tuple at a position, or says whether there may yet be one. */
+static SLOW_PATH enum shm_status await(struct shm_op *op, const struct shm_handle *queue,
+                                       uint64_t position, struct spot *spot)
+{
+    struct shm_object *shared = queue->shared;
+    enum shm_status wait = shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
     /* [finished] acquire: pairs with shm_object_finish(), so the look below misses no put. */
-    bool finished = shm_load_acquire(&queue->shared->finished);
-    *ring = (struct shm_ring){0};
-    enum shm_status status = locate(op, queue, position, ring);
-    if (status != SHM_END || finished)
+    bool finished = shm_load_acquire(&shared->finished);
+    *spot = (struct spot){.position = position};
+    enum shm_status status =
+        shm_leases_may_be_returned(&shared->out)
+            ? shm_lease_find_returned(op, queue, &spot->position, &spot->returned)
+            : SHM_OK;
+    if (status != SHM_OK || spot->returned)
         return status;
-    if (ring->rte) {
-        op->wanted_lines[0] = &ring->rte->prod;
-        op->wanted_lines[1] = shm_ring_slot(ring, shm_ring_tail(&ring->rte->prod));
+    status = locate(op, queue, &spot->position, &spot->ring);
+    /* The count includes the leases that are out, which may come back. */
+    if (status != SHM_END || (finished && shm_tuples_held(shared) <= position))
+        return status;
+    if (spot->ring.rte) {
+        op->wanted_lines[0] = &spot->ring.rte->prod;
+        op->wanted_lines[1] = shm_ring_slot(&spot->ring, shm_ring_tail(&spot->ring.rte->prod));
     }
     return wait;
 }
@@ -183,58 +205,58 @@ static uint64_t consumer_credit(const struct shm_op *op, const struct shm_side *
     return credit;
 }
 
-/* Finds the ring with the oldest tuple, and the consumers' credit in it. The event is left alone
- * unless their ring is empty, for observing it would cost the producer a cache miss. */
-static enum shm_status await_oldest(struct shm_op *op, const struct shm_handle *queue,
-                                    struct shm_ring *ring, uint64_t *credit)
+/* Finds the oldest tuple, and the consumers' credit in its ring. The event is left alone unless
+ * their ring is empty, for observing it would cost the producer a cache miss. */
+static HOT_INLINE enum shm_status await_oldest(struct shm_op *op, const struct shm_handle *queue,
+                                               struct spot *spot, uint64_t *credit)
 {
     const struct shm_side *out = &queue->shared->out;
-    if (USUALLY(rings_ahead(queue->shared))) {
-        enum shm_status status = shm_ring_at(op, shm_load(&out->queue.ring), ring);
+    if (USUALLY(rings_ahead(queue->shared)) && !shm_leases_may_be_returned(out)) {
+        *spot = (struct spot){0};
+        enum shm_status status = shm_ring_at(op, shm_load(&out->queue.ring), &spot->ring);
         if (status != SHM_OK)
             return status;
-        *credit = consumer_credit(op, out, ring);
+        *credit = consumer_credit(op, out, &spot->ring);
         if (USUALLY(*credit))
             return SHM_OK;
     }
-    struct shm_ring found; /* so that the caller's can stay in registers */
-    enum shm_status status = await(op, queue, &(uint64_t){0}, &found);
-    *ring = found;
+    struct spot found; /* so that the caller's can stay in registers */
+    enum shm_status status = await(op, queue, 0, &found);
+    *spot = found;
     *credit = 1;
     return status;
 }
 
-/* Removes the oldest tuple, after the steps that give it a new owner. The counters tell producers
- * that there is room, so they move only once that cannot be undone. */
-static void dequeue(struct shm_op *op, const struct shm_handle *queue, const struct shm_ring *ring,
-                    uint64_t credit, const struct shm_tuple *tuple)
+/* The update's trigger. */
+static void pop_ring(struct shm_op *op, const struct shm_handle *queue, const struct shm_ring *ring,
+                     uint64_t credit)
 {
-    struct shm_side *out = &queue->shared->out;
-    uint64_t tuples = shm_load(&out->tuples) + 1;
-    uint64_t bytes = shm_load(&out->bytes) + tuple->bytes;
-    start_one(out, credit, &ring->rte->cons);
-    shm_txn_defer(op, &queue->block->self, &out->tuples, tuples);
-    shm_txn_defer(op, &queue->block->self, &out->bytes, bytes);
+    start_one(&queue->shared->out, credit, &ring->rte->cons);
     shm_txn_trigger(op, &ring->block->self, &ring->rte->cons.tail);
     rte_ring_dequeue_elem_finish(ring->rte, 1);
     SHM_CRASH_POINT("queue.dequeued");
-    shm_store_release(&out->tuples, tuples);
-    SHM_CRASH_POINT("queue.half-counted");
-    shm_store_release(&out->bytes, bytes);
+}
+
+/* Removes the oldest tuple, after the steps that give it a new owner. */
+static HOT_INLINE enum shm_status dequeue(struct shm_op *op, const struct shm_handle *queue,
+                                          const struct spot *spot, uint64_t credit, uint64_t bytes)
+{
+    if (RARELY(spot->returned))
+        return shm_lease_end(op, queue, spot->returned, bytes);
+    struct shm_counts counts = shm_defer_count_out(op, queue, bytes);
+    pop_ring(op, queue, &spot->ring, credit);
+    shm_count_out(queue, counts);
+    return SHM_OK;
 }
 
 static enum shm_status get(struct shm_op *op, const struct shm_handle *queue, struct shm_read *read)
 {
-    struct shm_ring ring;
+    struct spot spot;
     uint64_t credit;
-    enum shm_status status = await_oldest(op, queue, &ring, &credit);
+    enum shm_status status = await_oldest(op, queue, &spot, &credit);
     if (status == SHM_OK)
-        status = shm_read_prepare(op, queue, shm_ring_peek(&ring, 0), read);
-    if (status == SHM_OK) {
-        shm_read_take(op, read);
-        dequeue(op, queue, &ring, credit, &read->tuple);
-    }
-    return status;
+        status = shm_read_prepare(op, queue, tuple_at(&spot), read);
+    return status == SHM_OK ? dequeue(op, queue, &spot, credit, shm_read_take(op, read)) : status;
 }
 
 enum shm_status shm_queue_get(struct shm_op *op, const struct shm_handle *queue,
@@ -245,8 +267,43 @@ enum shm_status shm_queue_get(struct shm_op *op, const struct shm_handle *queue,
     if (status == SHM_OK)
         status = shm_update_end(op, out, get(op, queue, read));
     if (status == SHM_OK)
-        shm_notify_room(queue);
+        shm_notify_left(queue);
     return status;
+}
+
+static enum shm_status lease_oldest(struct shm_op *op, const struct shm_handle *queue,
+                                    struct shm_read *read, struct shm_lease *lease)
+{
+    struct spot spot;
+    uint64_t credit;
+    enum shm_status status = await_oldest(op, queue, &spot, &credit);
+    if (status != SHM_OK)
+        return status;
+    shm_ref head = tuple_at(&spot);
+    lease->record = spot.returned;
+    status = shm_read_prepare(op, queue, head, read);
+    if (status == SHM_OK && USUALLY(!spot.returned))
+        status = shm_lease_find_free(op, queue, lease);
+    if (status == SHM_OK)
+        status = shm_read_share(op, read);
+    if (status != SHM_OK)
+        return status;
+    shm_lease_hold(op, lease, spot.returned ? 0 : head);
+    if (USUALLY(!spot.returned))
+        pop_ring(op, queue, &spot.ring, credit);
+    shm_tuple_init(&lease->tuple);
+    SHM_EACH_COMPONENT (i, read->tuple.present)
+        shm_tuple_add(&lease->tuple, i, read->tuple.parts[i]);
+    return SHM_OK;
+}
+
+enum shm_status shm_queue_lease(struct shm_op *op, const struct shm_handle *queue,
+                                struct shm_read *read, struct shm_lease *lease)
+{
+    struct shm_side *out = &queue->shared->out;
+    enum shm_status status = shm_update_begin(op, queue, out);
+    return status == SHM_OK ? shm_update_end(op, out, lease_oldest(op, queue, read, lease))
+                            : status;
 }
 
 enum shm_status shm_queue_peek(struct shm_op *op, const struct shm_handle *queue, uint64_t position,
@@ -256,29 +313,39 @@ enum shm_status shm_queue_peek(struct shm_op *op, const struct shm_handle *queue
     enum shm_status status = shm_update_begin(op, queue, out);
     if (status != SHM_OK)
         return status;
-    struct shm_ring ring;
-    status = await(op, queue, &position, &ring);
+    struct spot spot;
+    status = await(op, queue, position, &spot);
     if (status == SHM_OK)
-        status = shm_read_prepare(op, queue, shm_ring_peek(&ring, (uint32_t)position), read);
+        status = shm_read_prepare(op, queue, tuple_at(&spot), read);
     if (status == SHM_OK)
         status = shm_read_share(op, read);
     return shm_update_end(op, out, status);
 }
 
+static enum shm_status poll_queue(struct shm_op *op, const struct shm_handle *queue,
+                                  const struct shm_reader *reader, const int64_t *key)
+{
+    (void)reader, (void)key;
+    struct shm_side *out = &queue->shared->out;
+    struct spot spot;
+    enum shm_status status = shm_update_begin(op, queue, out);
+    return status == SHM_OK ? shm_update_end(op, out, await(op, queue, 0, &spot)) : status;
+}
+
 static enum shm_status drop_all(struct shm_op *op, const struct shm_handle *queue)
 {
     for (;;) {
-        struct shm_ring ring;
+        struct spot spot;
         struct shm_tuple tuple;
-        uint64_t position = 0;
-        enum shm_status status = locate(op, queue, &position, &ring);
+        enum shm_status status = await(op, queue, 0, &spot);
         if (status == SHM_OK)
-            status = shm_tuple_load(op, queue, shm_ring_peek(&ring, 0), &tuple);
+            status = shm_tuple_load(op, queue, tuple_at(&spot), &tuple);
         if (status != SHM_OK)
-            return status == SHM_END ? SHM_OK : status;
+            return status == SHM_END || status == SHM_WAIT ? SHM_OK : status;
         shm_tuple_dispose(op, &tuple);
-        dequeue(op, queue, &ring, 1, &tuple);
-        shm_txn_end(op, SHM_OK);
+        status = shm_txn_end(op, dequeue(op, queue, &spot, 1, tuple.bytes));
+        if (status != SHM_OK)
+            return status;
     }
 }
 
@@ -296,12 +363,12 @@ static enum shm_status clear(struct shm_op *op, const struct shm_handle *queue)
         status = shm_busy(op, &shared->in.lock);
     }
     status = shm_update_end(op, &shared->out, status);
-    shm_notify_room(queue);
+    shm_notify_left(queue);
     return status;
 }
 
-/* The position is a tuple's number among all that were ever put. */
-static bool check(struct shm_tally *tally)
+/* The position is a tuple's number among all that were ever put, less the leases that are out. */
+static bool check_rings(struct shm_tally *tally)
 {
     const struct shm_object *shared = tally->object->shared;
     uint64_t oldest = shm_load(&shared->out.tuples); /* in the ring at hand */
@@ -337,6 +404,18 @@ static bool check(struct shm_tally *tally)
                       "its two sides disagree about its rings", tally->object->ref);
 }
 
+/* Part 0 is the leases, and part 1 the rings. */
+static bool check(struct shm_tally *tally)
+{
+    if (tally->part == 0) {
+        if (!shm_leases_check(tally))
+            return false;
+        tally->part = 1;
+        tally->position = 0;
+    }
+    return check_rings(tally);
+}
+
 static enum shm_status next(struct shm_op *op, const struct shm_handle *queue,
                             struct shm_reader *reader, int64_t *key, struct shm_read *read)
 {
@@ -352,7 +431,11 @@ const struct shm_kind shm_queue_kind = {
     .paced = true,
     .definition_problem = shm_table_problem,
     .describe = shm_table_describe,
+    .report = shm_leases_report,
+    .recover = shm_leases_recover,
+    .is_in_use = shm_leases_in_use,
     .check = check,
     .clear = clear,
+    .poll = poll_queue,
     .next = next,
 };

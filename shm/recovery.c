@@ -33,12 +33,12 @@ enum shm_status shm_recover_updates(struct shm_op *op, uint32_t client)
     return SHM_OK;
 }
 
-void shm_recover_object(const struct shm_handle *object, uint32_t client)
+void shm_recover_object(struct shm_op *op, const struct shm_handle *object, uint32_t client)
 {
     free_if_held(&object->shared->in.lock, client);
     free_if_held(&object->shared->out.lock, client);
     if (object->kind->recover)
-        object->kind->recover(object, client);
+        object->kind->recover(op, object, client);
     SHM_CRASH_POINT("recovery.unlocked");
     shm_object_wake_all(object);
 }

@@ -153,17 +153,29 @@ struct probe {
     bool met_busy, met_idle_of_long_list;
 };
 
+static uint32_t likely_class(const struct shm_block *block)
+{
+    switch (shm_block_kind(block)) {
+    case SHM_BLOCK_OBJECT:
+    case SHM_BLOCK_RING:
+    case SHM_BLOCK_LEASES:
+        return SHM_LASTING_CLASS;
+    case SHM_BLOCK_SLAB:
+    case SHM_BLOCK_DIRECTORY:
+    case SHM_BLOCK_SHARD:
+        return SHM_CACHE_CLASS;
+    default:
+        return shm_size_class(shm_load(&block->units));
+    }
+}
+
 static void probe_block(struct shm_op *op, struct shm_block *block, void *context)
 {
     struct probe *probe = context;
     if (shm_load(&block->owner) == SHM_OWNER_HEAP)
         return;
-    enum shm_block_kind kind = shm_block_kind(block);
-    bool is_lasting = kind == SHM_BLOCK_OBJECT || kind == SHM_BLOCK_RING;
     probe->met_busy |= !shm_block_is_idle(op, block);
-    probe->met_idle_of_long_list |=
-        probe->has_long_list[is_lasting ? SHM_LASTING_CLASS
-                                        : shm_size_class(shm_load(&block->units))];
+    probe->met_idle_of_long_list |= probe->has_long_list[likely_class(block)];
 }
 
 bool shm_thorough_sweep_may_pay(struct shm_op *op)

@@ -32,11 +32,14 @@ SLOW_PATH bool shm_journal_settle(struct shm_space *space, struct shm_lane *lane
     /* A trigger is the last step, and only the holder of the update's lock can change it. */
     enum shm_step_kind to_apply = SHM_STEP_UNDO;
     uint64_t last = count > 0 ? shm_load(&lane->steps[count - 1].location) : 0;
-    if ((last & SHM_STEP_KIND_MASK) == SHM_STEP_TRIGGER) {
-        _Atomic uint32_t *trigger = step_field(space, last, sizeof(*trigger));
+    uint64_t kind = last & SHM_STEP_KIND_MASK;
+    if (kind == SHM_STEP_TRIGGER || kind == SHM_STEP_WORD_TRIGGER) {
+        bool wide = kind == SHM_STEP_WORD_TRIGGER;
+        void *trigger = step_field(space, last, wide ? sizeof(shm_word) : sizeof(uint32_t));
         if (!trigger)
             return false;
-        if (atomic_load(trigger) != shm_load(&lane->steps[count - 1].value))
+        uint64_t now = wide ? shm_load_acquire(trigger) : atomic_load((_Atomic uint32_t *)trigger);
+        if (now != shm_load(&lane->steps[count - 1].value))
             to_apply = SHM_STEP_DEFERRED;
     }
 

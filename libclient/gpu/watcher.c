@@ -1,6 +1,6 @@
 #include "gpu/watcher.h"
+#include "thread.h"
 
-#include <signal.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -121,16 +121,10 @@ static void at_exit(void)
 
 static int start_thread(void)
 {
-    sigset_t all, ours;
     pthread_t thread;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &ours);
-    int cause = pthread_create(&thread, NULL, watch, NULL);
-    pthread_sigmask(SIG_SETMASK, &ours, NULL);
-    if (cause)
-        return fail(TSTAGE_RESOURCE_EXHAUSTED, "cannot start a thread (%s); raise ulimit -u",
-                    strerror(cause));
-    pthread_setname_np(thread, "tstage-gpu");
+    int status = thread_start(&thread, "tstage-gpu", watch, NULL);
+    if (status != TSTAGE_OK)
+        return status;
     pthread_detach(thread);
     atexit(at_exit);
     watcher.started = true;

@@ -40,7 +40,7 @@ class Ask(enum.IntEnum):
     DESTROY = 9
 
 
-TELL_CLOSED = 11
+TELL_CLOSED = 12
 
 
 class Status(enum.IntEnum):

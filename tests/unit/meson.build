@@ -1,14 +1,27 @@
 cunit_dep = dependency('cunit')
 unit_harness = static_library('unit_harness', 'harness.c', dependencies: [shm_dep, cunit_dep])
 
+with_broker = declare_dependency(
+  link_with: static_library(
+    'with_broker',
+    'with_broker.c',
+    dependencies: [shm_dep, cunit_dep, tstage_dep],
+  ),
+  dependencies: tstage_dep,
+)
+
 unit_tests = {
   'alloc': [],
-  'client': [tstage_dep],
+  'cache': [with_broker],
+  'client': [with_broker],
   'harness': [],
+  'leases': [with_broker],
   'slices': [],
+  'snapshot': [with_broker],
   'tables': [dpdk_ring_dep, cc.find_library('rte_ring')],
   'text': [],
   'txn': [],
+  'wait_set': [with_broker, threads_dep],
 }
 foreach name, extra_deps : unit_tests
   test(

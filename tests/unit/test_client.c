@@ -1,26 +1,10 @@
 /* What only C callers can do, or get wrong, against a real broker. */
-#include "harness.h"
+#include "with_broker.h"
 
 #include <string.h>
 #include <unistd.h>
 
 static const struct tstage_spec any_bytes = {TSTAGE_UINT8, -1, {0}};
-static tstage_broker *broker;
-static tstage_client *client;
-
-static void connect_to_new_broker(void)
-{
-    REQUIRE(tstage_broker_start(&TSTAGE_BROKER_OPTS(.program = getenv("TSTAGED")), &broker) ==
-            TSTAGE_OK);
-    REQUIRE(tstage_connect(&TSTAGE_CONNECT_OPTS(.socket = tstage_broker_socket(broker)), &client) ==
-            TSTAGE_OK);
-}
-
-static void disconnect(void)
-{
-    tstage_close(client);
-    tstage_broker_stop(broker);
-}
 
 static tstage_object *open_queue(uint32_t components)
 {

@@ -6,6 +6,7 @@
 /* A block that has `bytes` after SHM_PAYLOAD_OFFSET. */
 struct shm_want shm_want_payload(uint64_t bytes, uint32_t place);
 struct shm_want shm_want_lasting(uint64_t bytes, uint32_t place);
+struct shm_want shm_want_cached(uint64_t bytes, uint32_t place);
 
 /* Makes a block ours. The caller holds a lane, with no step in its journal yet, and shm_txn_end()
  * lets go of the block unless the transaction gave it away. NULL sets op->fault. */

@@ -5,6 +5,9 @@
 
 /* It holds no size, so a lane uses it for the blocks of SHM_POOL_LASTING. */
 #define SHM_LASTING_CLASS 0
+/* No block is that large, so a lane uses it for those of SHM_POOL_CACHE. They stay in use for long,
+ * and would slow the search for an idle block in any list that they shared. */
+#define SHM_CACHE_CLASS (SHM_CLASSES - 1)
 
 /* Four classes for each doubling. */
 static inline uint32_t shm_size_class(uint64_t units)

@@ -39,10 +39,16 @@ struct shm_kind {
     void (*describe)(const struct shm_definition *definition, struct shm_text *text);
     void (*report)(struct shm_op *op, const struct shm_handle *object, struct shm_report *report);
     /* Frees what a dead client held, other than the locks of the two sides. */
-    void (*recover)(const struct shm_handle *object, uint32_t client);
+    void (*recover)(struct shm_op *op, const struct shm_handle *object, uint32_t client);
+    /* For a destroyed object whose updates have ended: whether a client still reaches its contents
+     * without a lock, so that they cannot be collected yet. */
+    bool (*is_in_use)(struct shm_op *op, const struct shm_handle *object);
+    /* Drops some contents that can be made again, and takes their size off *bytes. SHM_UNFINISHED
+     * until that is 0 or nothing is left, and they have been freed. SHM_WAIT: readers hold them. */
+    enum shm_status (*evict)(struct shm_op *op, const struct shm_handle *object, uint64_t *bytes);
     /* Ends the part of a client that has closed or died. Takes no lock, and is safe to repeat. */
     void (*withdraw)(const struct shm_handle *object, uint32_t client);
-    /* Drops what withdrawn clients have left behind, and takes the blocks off *budget.
+    /* Frees what clients have left behind, and takes the blocks off *budget.
      * SHM_UNFINISHED if that runs out first. */
     enum shm_status (*tidy)(struct shm_op *op, const struct shm_handle *object, int64_t *budget);
 
@@ -50,6 +56,13 @@ struct shm_kind {
     bool (*check)(struct shm_tally *tally);
     uint64_t (*incomplete_count)(const struct shm_handle *object);
     enum shm_status (*clear)(struct shm_op *op, const struct shm_handle *object);
+    /* The client is closing its last handle. Takes no lock. */
+    void (*close)(const struct shm_handle *object, uint32_t client);
+    /* For wait sets: SHM_WAIT if a read would wait, for `key` unless that is NULL. It takes
+     * nothing. A kind with `join` is polled only through a reader. */
+    enum shm_status (*poll)(struct shm_op *op, const struct shm_handle *object,
+                            const struct shm_reader *reader, const int64_t *key);
+    enum shm_wait_reason waits_for_key; /* 0 if it has no keys to wait for */
 
     /* For iterators. Those of a kind without `join` compete for its tuples, and have no reader. */
     uint32_t flags_to_iterate;
@@ -63,7 +76,7 @@ struct shm_kind {
 };
 
 extern const struct shm_kind shm_map_kind, shm_queue_kind, shm_feed_kind, shm_mutex_kind,
-    shm_variable_kind;
+    shm_variable_kind, shm_cache_kind, shm_snapshot_kind;
 
 /* NULL for a number that is no enum tstage_kind. */
 const struct shm_kind *shm_kind_of(uint64_t number);

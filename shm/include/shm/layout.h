@@ -52,6 +52,8 @@ enum shm_pool {
     SHM_POOL_SMALL = 2,
     SHM_POOL_LARGE = 4,
     SHM_POOL_ANY = 7,
+    SHM_POOL_CACHE =
+        8, /* caches take from no other pool, and this one grows only into spare memory */
 };
 
 /* A block is a whole number of units, and begins so that its payload is aligned to one. */
@@ -66,6 +68,10 @@ enum shm_block_kind {
     SHM_BLOCK_RING,
     SHM_BLOCK_CELLS,
     SHM_BLOCK_OBJECT,
+    SHM_BLOCK_LEASES,
+    SHM_BLOCK_SLAB, /* a cache's entries; the next two are its index */
+    SHM_BLOCK_DIRECTORY,
+    SHM_BLOCK_SHARD,
 };
 
 /* A block's owner is nobody (0), a client id, or one of these. */
@@ -108,10 +114,11 @@ struct shm_block {
         shm_word key;           /* of a map's tuple; in a trie's node, one with its prefix */
         shm_word readers_left;  /* that have yet to take a feed's tuple */
         shm_word previous_free; /* in its bin */
+        shm_word newer_slab;    /* of its cache */
         shm_word object_kind;   /* enum tstage_kind */
     };
     union {
-        shm_word link; /* the next component, ring or free block; what an extension extends */
+        shm_word link;        /* the next of its chain or bin; what an extension extends */
         shm_word digit_shift; /* of a trie's node */
     };
     shm_word more_cells;
@@ -198,13 +205,17 @@ enum shm_wait_reason {
     SHM_WAIT_MEMORY,
     SHM_WAIT_PRODUCER,
     SHM_WAIT_CHECK, /* no sleep: a check is reading the regions; see pause.h */
+    SHM_WAIT_VERSION,
     SHM_WAIT_REASONS
 };
 
 /* A sleeping call; see waits.h. Its client claims it by `client` and publishes it by `reason`. */
 struct shm_wait {
     _Atomic uint32_t client;
-    _Atomic uint32_t passed_over; /* a mutex waiter that did not come for its turn */
+    union {
+        _Atomic uint32_t passed_over; /* a mutex waiter that did not come for its turn */
+        _Atomic uint32_t is_watch;    /* for any other kind; see watch.h */
+    };
     shm_word reason;
     shm_word object;
     shm_word key; /* or a ticket for a mutex */
@@ -218,7 +229,7 @@ struct shm_format {
     shm_word ring_line_bytes;
 };
 
-#define SHM_SPARE_WORDS 8189
+#define SHM_SPARE_WORDS 6141
 
 struct shm_root {
     struct shm_region_header region;
@@ -245,7 +256,8 @@ struct shm_root {
     struct shm_wait waits[SHM_WAITS];
 
     struct shm_format format;
-    shm_word spare[SHM_SPARE_WORDS]; /* zero; a new field takes its room from the front */
+    struct shm_event bells[SHM_SLOTS]; /* see watch.h */
+    shm_word spare[SHM_SPARE_WORDS];   /* zero; a new field takes its room from the front */
 
     struct shm_lane lanes[SHM_LANES];
 };

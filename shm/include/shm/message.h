@@ -18,11 +18,13 @@ enum shm_request_type {
 
     /* Once attached. */
     SHM_ASK_REGION, /* id is its number -> bytes, place, fd, and the fd of a GPU's allocation */
-    SHM_ASK_GROW,   /* uses units, place, pool, regions_seen */
+    SHM_ASK_GROW,   /* uses units, place, pool, regions_seen. -> if it is refused, the bytes that
+                       an eviction might gain */
     SHM_ASK_OPEN,   /* by name, id or both -> ref */
     SHM_ASK_CREATE, /* offers the object at ref -> the ref of the object that has its name */
     SHM_ASK_DESTROY,
-    SHM_ASK_GPU, /* instance and id are its UUID -> place */
+    SHM_ASK_GPU,   /* instance and id are its UUID -> place */
+    SHM_ASK_EVICT, /* as the growth that was refused -> the bytes that caches have given up */
 
     /* Once attached, with no reply. */
     SHM_TELL_CLOSED,    /* object `id` is closed; 0: the latest open or create made no handle */

@@ -16,7 +16,14 @@ struct shm_side {
     _Alignas(SHM_LINE) struct shm_lock lock;
     shm_word tuples;
     shm_word bytes;
-    shm_word tuples_out, bytes_out; /* in `in`: what `out` was last seen to be */
+    union {
+        struct {
+            shm_word tuples_out, bytes_out; /* in `in`: what `out` was last seen to be */
+        };
+        struct {
+            shm_word returns, returns_seen; /* in a queue's `out`; see lease.h */
+        };
+    };
     union {
         struct {
             shm_word ring;
@@ -45,7 +52,8 @@ struct shm_side {
 struct shm_signal {
     _Alignas(SHM_LINE) struct shm_event event;
     shm_word slept_ns;
-    shm_word latest; /* a hint: the tuple of the last put */
+    shm_word latest;  /* a hint: the tuple of the last put */
+    shm_word watched; /* odd while a wait set may be watching; see watch.h */
     SHM_GUARD;
 };
 
@@ -61,6 +69,7 @@ struct shm_object {
     shm_word value; /* a variable's tensor */
     shm_word foreign_uses;
     _Atomic uint32_t rings_published; /* see queue.c */
+    shm_word leases;                  /* a queue's first block of them */
     SHM_GUARD;
 
     struct shm_side in, out;
@@ -84,6 +93,7 @@ struct shm_reader {
 struct shm_handle {
     uint64_t id;
     const struct shm_kind *kind;
+    struct shm_root *root;
     shm_ref ref;
     struct shm_block *block;
     struct shm_object *shared;
@@ -163,10 +173,21 @@ static HOT_INLINE bool shm_has_room(const struct shm_handle *object, uint64_t tu
     return shm_had_room(object, tuples, bytes);
 }
 
+void shm_ring_watchers(const struct shm_handle *object, struct shm_signal *signal);
+
+/* Tells the calls and the wait sets that wait for this signal to look again. */
+static inline void shm_notify(const struct shm_handle *object, struct shm_signal *signal)
+{
+    shm_event_notify(&signal->event);
+    /* [watch] pairs with shm_watch(). */
+    if (RARELY(shm_load_in_order(&signal->watched) & 1))
+        shm_ring_watchers(object, signal);
+}
+
 static inline void shm_notify_tuple(const struct shm_handle *object, shm_ref head)
 {
     shm_store(&object->shared->readable.latest, head);
-    shm_event_notify(&object->shared->readable.event);
+    shm_notify(object, &object->shared->readable);
 }
 
 /* For a reader that has just been notified: fetches the likely tuple while it finds the real one,
@@ -192,7 +213,7 @@ static inline void shm_expect_put(const struct shm_op *op, const struct shm_hand
 static inline void shm_notify_room(const struct shm_handle *object)
 {
     if (object->definition.capacity || object->definition.memory_limit)
-        shm_event_notify(&object->shared->writable.event);
+        shm_notify(object, &object->shared->writable);
 }
 
 /* Takes a side's lock and a lane. After SHM_OK, the update ends with shm_update_end(), which ends

@@ -35,6 +35,8 @@ enum shm_status {
     SHM_MISMATCH,  /* component `detail` has a shape that the reader does not accept */
     SHM_TOO_LARGE, /* the tuple would total `detail` bytes, more than the memory limit */
     SHM_CROWDED,   /* there can be no more than `detail` of `crowd` */
+    SHM_NOT_NEWER, /* a snapshot is at version `detail` already */
+    SHM_NOT_KEPT,  /* a snapshot lacks the version, and is at `detail` */
 };
 
 struct shm_want {

@@ -9,7 +9,7 @@
 enum shm_status shm_recover_updates(struct shm_op *op, uint32_t client);
 
 /* 2. For each object: frees what the client locked there, and wakes whom it may have failed to. */
-void shm_recover_object(const struct shm_handle *object, uint32_t client);
+void shm_recover_object(struct shm_op *op, const struct shm_handle *object, uint32_t client);
 
 /* Whether the updates that began before the object was destroyed have ended. */
 bool shm_object_is_quiet(const struct shm_handle *object, uint32_t client);

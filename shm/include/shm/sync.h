@@ -96,8 +96,9 @@ void shm_event_wake(struct shm_event *event);
 
 static inline void shm_event_notify(struct shm_event *event)
 {
-    /* [event] release: whoever observes the new count sees the change that it announces. */
-    uint32_t was = atomic_fetch_add_explicit(&event->word, 2, memory_order_release);
+    /* [event] release: whoever observes the new count sees the change that it announces. It is
+     * sequentially consistent for the sake of [watch]. */
+    uint32_t was = atomic_fetch_add(&event->word, 2);
     SHM_CRASH_POINT("event.counted");
     if (RARELY(was & SHM_EVENT_SLEEPERS))
         shm_event_wake(event);

@@ -35,6 +35,19 @@ enum shm_status shm_queue_get(struct shm_op *op, const struct shm_handle *queue,
 enum shm_status shm_queue_peek(struct shm_op *op, const struct shm_handle *queue, uint64_t position,
                                struct shm_read *read);
 
+/* Private to its holder. Its addresses stay valid until it ends, even if the queue is destroyed. */
+struct shm_lease {
+    struct shm_lease_record *record;
+    struct shm_block *first_block;
+    uint32_t attempt;
+    struct shm_tuple tuple;
+};
+enum shm_status shm_queue_lease(struct shm_op *op, const struct shm_handle *queue,
+                                struct shm_read *read, struct shm_lease *lease);
+enum shm_status shm_lease_ack(struct shm_op *op, const struct shm_handle *queue,
+                              const struct shm_lease *lease);
+void shm_lease_release(const struct shm_handle *queue, const struct shm_lease *lease);
+
 /* Whether the next put or get has to read a line of the other side's. Hints, read with no lock. */
 static inline bool shm_queue_put_will_poll(const struct shm_handle *queue)
 {

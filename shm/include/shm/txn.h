@@ -4,9 +4,9 @@
  * value in the lane's journal. The commit is the store that empties the journal; until then the
  * broker undoes the steps of a dead updater, and only afterwards frees its locks.
  *
- * A queue's other side reads without our lock, so a store that it sees cannot be undone. Such an
- * update names that store as its trigger. Once the trigger has changed, the update counts as
- * committed, and recovery makes its deferred stores instead of undoing the others.
+ * A queue's other side and a cache's readers take no lock of ours, so a store that they see cannot
+ * be undone. Such an update names that store as its trigger. Once the trigger has changed, the
+ * update counts as committed, and recovery makes its deferred stores instead of undoing the others.
  *
  * Death takes no executed store back, so the order of the stores is all that matters. */
 #pragma once
@@ -18,6 +18,7 @@ enum shm_step_kind {
     SHM_STEP_UNDO = 0,
     SHM_STEP_TRIGGER = 1,
     SHM_STEP_DEFERRED = 2,
+    SHM_STEP_WORD_TRIGGER = 3, /* the other trigger has 32 bits */
     SHM_STEP_KIND_MASK = 3,
 };
 
@@ -103,6 +104,16 @@ static inline void shm_txn_defer(struct shm_op *op, const shm_word *anchor, cons
                                  uint64_t value)
 {
     shm_txn_note(op, anchor, word, SHM_STEP_DEFERRED, value);
+}
+
+/* Changes a word as the trigger. The caller then makes its deferred stores, and commits. */
+static inline void shm_txn_publish(struct shm_op *op, const shm_word *anchor, shm_word *word,
+                                   uint64_t value)
+{
+    shm_txn_note(op, anchor, word, SHM_STEP_WORD_TRIGGER, shm_load(word));
+    /* [journal] release: as in shm_txn_set(). It also shows readers all that the value leads to. */
+    shm_store_release(word, value);
+    SHM_CRASH_POINT("txn.published");
 }
 
 static inline void shm_txn_commit(struct shm_op *op)

@@ -56,6 +56,13 @@ static inline void shm_store_release(shm_word *word, uint64_t value)
     atomic_store_explicit(&word->bits, value, memory_order_release);
 }
 
+/* Sequentially consistent: of two sides that each write a word and then read the other's, at least
+ * one sees the other. */
+static inline uint64_t shm_load_in_order(const shm_word *word)
+{
+    return atomic_load(&word->bits);
+}
+
 /* Leaves the cache line shared between processes when the word has this value already. */
 static inline void shm_store_if_new(shm_word *word, uint64_t value)
 {

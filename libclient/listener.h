@@ -1,0 +1,36 @@
+/* Turns the bells of clients (shm/watch.h) into one descriptor. Linux cannot poll a futex, so a
+ * thread sleeps on each bell and signals an eventfd. */
+#pragma once
+
+#include "client.h"
+
+/* `fd` is -1 until descriptor_open(). */
+struct descriptor {
+    int fd;
+    pthread_mutex_t guard;
+    pthread_cond_t drained;
+    bool is_signalled;
+};
+
+int descriptor_open(struct descriptor *descriptor);
+void descriptor_signal(struct descriptor *descriptor);
+/* Look at the sources only after this. */
+void descriptor_drain(struct descriptor *descriptor);
+void descriptor_close(struct descriptor *descriptor);
+
+/* It keeps its client attached. */
+struct listener {
+    tstage_client *client;
+    struct shm_event *bell;
+    size_t watches;
+    struct descriptor *descriptor; /* NULL unless its thread runs */
+    uint32_t seen;
+    _Atomic bool stopping;
+    pthread_t thread;
+    LIST_ENTRY(listener) link;
+};
+
+int listener_create(tstage_client *client, struct listener **out);
+/* From now on, each ring of the bell signals the descriptor. It does nothing the second time. */
+int listener_start(struct listener *listener, struct descriptor *descriptor);
+void listener_free(struct listener *listener);

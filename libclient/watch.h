@@ -1,0 +1,24 @@
+/* One source of a wait set, and whether it is ready. While it is not, the watch is listed among the
+ * container's waits, so that a change rings its client's bell (shm/watch.h). */
+#pragma once
+
+#include "call.h"
+
+struct watch {
+    uint64_t tag;
+    tstage_object *object;   /* entered, by us or by the binding */
+    struct binding *binding; /* NULL unless it watches an iterator */
+    enum tstage_interest interest;
+    enum shm_wait_reason reason;
+    uint32_t seen; /* its event's count before the last poll; for room, at the last report */
+    bool is_known_to_wait; /* for as long as that count stands */
+    struct call call;      /* holds its key and its entry among the waits */
+    TAILQ_ENTRY(watch) link;
+};
+
+int watch_create(const struct tstage_watch_opts *opts, struct watch **out);
+/* With `arm`, a watch that is not ready will ring the bell when that may have changed. */
+int watch_poll(struct watch *watch, bool arm, bool *ready);
+/* Follows a poll whose result the user is given. */
+void watch_reported(struct watch *watch);
+void watch_free(struct watch *watch);

@@ -1,0 +1,27 @@
+/* How one thread sleeps for many objects.
+ *
+ * A futex waits for one word, so each client has one more event in the root, its bell. A watch is
+ * an entry among the waits (waits.h) that is marked as such. Whoever notifies a signal also rings
+ * the bell of each client that watches it.
+ *
+ * The signal's `watched` spares all other hand-offs the search. Each new watch moves it to the next
+ * odd number. A notifier that finds no watch makes it even, unless it has moved meanwhile. So no
+ * watcher depends on a later step of a notifier that may be stopped, and a dead watcher costs one
+ * needless search. */
+#pragma once
+
+#include <shm/object.h>
+
+static inline struct shm_event *shm_bell(struct shm_root *root, uint32_t client)
+{
+    return &root->bells[shm_client_slot(client)];
+}
+
+static inline struct shm_signal *shm_signal_for(const struct shm_handle *object,
+                                                enum shm_wait_reason reason)
+{
+    return reason == SHM_WAIT_ROOM ? &object->shared->writable : &object->shared->readable;
+}
+
+/* Makes our wait a watch, until it ends. Test the condition only after this. */
+void shm_watch(struct shm_wait *wait, struct shm_signal *signal);

@@ -1,0 +1,344 @@
+#include "lease.h"
+
+#include <shm/alloc.h>
+
+#include <time.h>
+
+/* Each block after the first doubles the number of records. */
+#define FIRST_RECORDS 16
+#define MAX_LEASES 16384
+#define MAX_LEASES_REPORTED 1024
+
+/* The body of the first block. */
+struct shm_lease_list {
+    shm_word first_free;
+    shm_word serials;
+};
+
+/* An acknowledgement changes the owners of a tuple, the free list and two counters. */
+SHM_TXN_FITS(TSTAGE_MAX_COMPONENTS + 4, TSTAGE_MAX_COMPONENTS);
+
+/* Steps through the records. It starts zeroed, and is safe without the lock. */
+struct cursor {
+    struct shm_block *block;
+    uint64_t passed;     /* records */
+    uint64_t first, end; /* the numbers of the block's records */
+};
+
+static struct shm_lease_list *list_in(struct shm_block *first)
+{
+    return shm_block_body(first);
+}
+
+static uint64_t records_after(uint64_t records)
+{
+    return records ? records : FIRST_RECORDS;
+}
+
+static struct shm_block *block_of_records(struct shm_op *op, shm_ref ref, uint64_t records)
+{
+    struct shm_block *block =
+        shm_block_spanning(op, ref, SHM_PAYLOAD_OFFSET + records * sizeof(struct shm_lease_record));
+    if (!block || shm_block_kind(block) == SHM_BLOCK_LEASES)
+        return block;
+    shm_damaged(op);
+    return NULL;
+}
+
+/* NULL at the end, with op->fault SHM_OK, or where the chain cannot be followed. */
+static struct shm_lease_record *next_record(struct shm_op *op, const struct shm_handle *queue,
+                                            struct cursor *at)
+{
+    op->fault = SHM_OK;
+    if (at->passed == at->end) {
+        shm_ref ref = shm_load_acquire(at->block ? &at->block->link : &queue->shared->leases);
+        struct shm_block *block =
+            ref && at->end < MAX_LEASES ? block_of_records(op, ref, records_after(at->end)) : NULL;
+        if (!block)
+            return NULL;
+        *at = (struct cursor){block, at->passed, at->end, at->end + records_after(at->end)};
+    }
+    return (struct shm_lease_record *)shm_block_payload(at->block) + (at->passed++ - at->first);
+}
+
+static bool is_held(const struct shm_lease_record *record)
+{
+    /* [returned] acquire: pairs with give_back(). */
+    return shm_load_acquire(&record->state) > SHM_LEASE_RETURNED;
+}
+
+/* The returned records with a serial up to some limit. */
+struct census {
+    uint64_t count;
+    struct shm_lease_record *oldest, *newest;
+};
+
+static enum shm_status count_returned(struct shm_op *op, const struct shm_handle *queue,
+                                      uint64_t limit, struct census *census)
+{
+    *census = (struct census){0};
+    struct cursor at = {0};
+    for (struct shm_lease_record *record; (record = next_record(op, queue, &at));) {
+        uint64_t serial = shm_load(&record->serial);
+        if (shm_load_acquire(&record->state) != SHM_LEASE_RETURNED || serial > limit)
+            continue;
+        if (!census->count || serial < shm_load(&census->oldest->serial))
+            census->oldest = record;
+        if (!census->count++ || serial > shm_load(&census->newest->serial))
+            census->newest = record;
+    }
+    return op->fault;
+}
+
+SLOW_PATH enum shm_status shm_lease_find_returned(struct shm_op *op, const struct shm_handle *queue,
+                                                  uint64_t *position,
+                                                  struct shm_lease_record **found)
+{
+    struct shm_side *out = &queue->shared->out;
+    struct census census;
+    *found = NULL;
+    /* [returned] acquire: the search sees every return that this has counted. */
+    uint64_t returns = shm_load_acquire(&out->returns);
+    enum shm_status status = count_returned(op, queue, UINT64_MAX, &census);
+    if (status != SHM_OK)
+        return status;
+    if (census.count == 0)
+        shm_store(&out->returns_seen, returns);
+    if (*position >= census.count) {
+        *position -= census.count;
+        return SHM_OK;
+    }
+
+    /* A peek further in bisects for the least serial that has enough records up to it. */
+    *found = *position ? census.newest : census.oldest;
+    for (uint64_t low = shm_load(&census.oldest->serial), high = shm_load(&(*found)->serial);
+         low < high && status == SHM_OK;) {
+        uint64_t middle = low + (high - low) / 2;
+        status = count_returned(op, queue, middle, &census);
+        if (census.count > *position) {
+            *found = census.newest;
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    return status;
+}
+
+/* The link is the trigger, because the broker follows it without the lock. */
+static SLOW_PATH enum shm_status add_records(struct shm_op *op, const struct shm_handle *queue,
+                                             struct shm_block *first)
+{
+    struct cursor at = {0};
+    while (next_record(op, queue, &at))
+        at.passed = at.end;
+    if (op->fault != SHM_OK)
+        return op->fault;
+    if (at.end == MAX_LEASES)
+        return shm_crowded(op, MAX_LEASES, "leases of one queue");
+
+    uint64_t count = records_after(at.end), size = sizeof(struct shm_lease_record);
+    struct shm_block *block =
+        shm_block_take(op, shm_want_lasting(count * size, op->place), SHM_BLOCK_LEASES);
+    if (!block)
+        return shm_fault(op);
+    shm_ref start = shm_block_ref(block) + SHM_PAYLOAD_OFFSET;
+    struct shm_lease_record *records = shm_block_payload(block);
+    for (uint64_t i = 0; i < count; i++) {
+        shm_store(&records[i].self, start + i * size);
+        shm_store(&records[i].state, SHM_LEASE_FREE);
+        shm_store(&records[i].next_free, i + 1 < count ? start + (i + 1) * size : 0);
+    }
+    shm_store(&block->link, 0);
+    shm_store(&list_in(block)->serials, 0);
+
+    first = first ? first : block;
+    shm_txn_set(op, &block->self, &block->owner, shm_contents_owner(queue));
+    shm_txn_set(op, &first->self, &list_in(first)->first_free, start);
+    if (at.block)
+        shm_txn_publish(op, &at.block->self, &at.block->link, shm_block_ref(block));
+    else
+        shm_txn_publish(op, &queue->block->self, &queue->shared->leases, shm_block_ref(block));
+    return shm_txn_end(op, SHM_OK);
+}
+
+enum shm_status shm_lease_find_free(struct shm_op *op, const struct shm_handle *queue,
+                                    struct shm_lease *lease)
+{
+    for (;;) {
+        shm_ref first = shm_load(&queue->shared->leases);
+        lease->first_block = first ? block_of_records(op, first, FIRST_RECORDS) : NULL;
+        if (first && !lease->first_block)
+            return shm_fault(op);
+        shm_ref ref = first ? shm_load(&list_in(lease->first_block)->first_free) : 0;
+        if (USUALLY(ref)) {
+            lease->record = shm_address(op->space, ref, sizeof(*lease->record));
+            if (lease->record && ref % SHM_LINE == 0 && shm_load(&lease->record->self) == ref &&
+                shm_load(&lease->record->state) == SHM_LEASE_FREE)
+                return SHM_OK;
+            shm_op_bad_reference(op, ref);
+            return shm_fault(op);
+        }
+        enum shm_status status = add_records(op, queue, lease->first_block);
+        if (status != SHM_OK)
+            return status;
+    }
+}
+
+/* A few milliseconds behind shm_now(), and much cheaper. */
+static uint64_t roughly_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return (uint64_t)(now.tv_sec * SHM_SECOND + now.tv_nsec);
+}
+
+void shm_lease_hold(struct shm_op *op, struct shm_lease *lease, shm_ref tuple)
+{
+    struct shm_lease_record *record = lease->record;
+    if (USUALLY(tuple)) {
+        /* These mean nothing while the record is free, and a gap among serials does no harm. */
+        struct shm_lease_list *list = list_in(lease->first_block);
+        uint64_t serial = shm_load(&list->serials);
+        shm_store(&list->serials, serial + 1);
+        shm_store(&record->serial, serial);
+        shm_store(&record->tuple, tuple);
+        shm_store(&record->attempt, 1);
+        shm_txn_set(op, &lease->first_block->self, &list->first_free, shm_load(&record->next_free));
+    } else {
+        shm_txn_add(op, &record->self, &record->attempt, 1);
+    }
+    lease->attempt = (uint32_t)shm_min(shm_load(&record->attempt), UINT32_MAX);
+    shm_store(&record->since, roughly_now());
+    shm_txn_set(op, &record->self, &record->state, op->space->client);
+    SHM_CRASH_POINT("lease.held");
+}
+
+enum shm_status shm_lease_end(struct shm_op *op, const struct shm_handle *queue,
+                              struct shm_lease_record *record, uint64_t bytes)
+{
+    struct shm_block *first = block_of_records(op, shm_load(&queue->shared->leases), FIRST_RECORDS);
+    if (!first)
+        return shm_fault(op);
+    shm_store(&record->next_free, shm_load(&list_in(first)->first_free));
+    shm_txn_set(op, &first->self, &list_in(first)->first_free, shm_load(&record->self));
+    struct shm_counts counts = shm_defer_count_out(op, queue, bytes);
+    shm_txn_publish(op, &record->self, &record->state, SHM_LEASE_FREE);
+    shm_count_out(queue, counts);
+    return SHM_OK;
+}
+
+static void give_back(struct shm_lease_record *record)
+{
+    /* [returned] release: after this we no longer touch the record. */
+    shm_store_release(&record->state, SHM_LEASE_RETURNED);
+    SHM_CRASH_POINT("lease.returned");
+}
+
+void shm_lease_release(const struct shm_handle *queue, const struct shm_lease *lease)
+{
+    give_back(lease->record);
+    shm_fetch_add(&queue->shared->out.returns, 1);
+    shm_notify(queue, &queue->shared->readable);
+}
+
+enum shm_status shm_lease_ack(struct shm_op *op, const struct shm_handle *queue,
+                              const struct shm_lease *lease)
+{
+    struct shm_side *out = &queue->shared->out;
+    enum shm_status status = shm_update_begin(op, queue, out);
+    if (RARELY(status == SHM_DESTROYED)) {
+        give_back(lease->record);
+        return SHM_OK;
+    }
+    if (status != SHM_OK)
+        return status;
+    shm_tuple_dispose(op, &lease->tuple);
+    status = shm_update_end(op, out, shm_lease_end(op, queue, lease->record, lease->tuple.bytes));
+    if (status == SHM_OK)
+        shm_notify_left(queue);
+    return status;
+}
+
+/* The count moves even if no record does, for the client may have died between the two. */
+void shm_leases_recover(struct shm_op *op, const struct shm_handle *queue, uint32_t client)
+{
+    struct cursor at = {0};
+    for (struct shm_lease_record *record; (record = next_record(op, queue, &at));)
+        if (shm_load(&record->state) == client)
+            give_back(record);
+    if (at.block)
+        shm_fetch_add(&queue->shared->out.returns, 1);
+}
+
+/* Once it says no, the blocks may be collected, so nothing may lead to them any more. */
+bool shm_leases_in_use(struct shm_op *op, const struct shm_handle *queue)
+{
+    struct cursor at = {0};
+    for (const struct shm_lease_record *record; (record = next_record(op, queue, &at));)
+        if (is_held(record))
+            return true;
+    shm_store(&queue->shared->leases, 0);
+    return false;
+}
+
+void shm_leases_report(struct shm_op *op, const struct shm_handle *queue, struct shm_report *to)
+{
+    to->add(to, "{s[]}", "leases");
+    uint64_t held = 0, now = (uint64_t)shm_now();
+    struct cursor at = {0};
+    for (const struct shm_lease_record *record; (record = next_record(op, queue, &at));) {
+        uint64_t holder = shm_load(&record->state);
+        if (holder > SHM_LEASE_RETURNED && held++ < MAX_LEASES_REPORTED)
+            to->append(to, "leases", "{sI sf sI}", "client", shm_report_count(holder), "seconds",
+                       (double)shm_report_count(now - shm_load(&record->since)) / SHM_SECOND,
+                       "attempt", shm_report_count(shm_load(&record->attempt)));
+    }
+    to->add(to, "{sI}", "leased", shm_report_count(held));
+}
+
+static bool check_free_list(struct shm_tally *tally, struct shm_block *first, uint64_t free_records)
+{
+    shm_ref ref = shm_load(&list_in(first)->first_free);
+    for (; ref && free_records > 0; free_records--) {
+        const struct shm_lease_record *record =
+            ref % SHM_LINE ? NULL : shm_address(tally->op->space, ref, sizeof(*record));
+        if (!record || shm_load(&record->self) != ref || shm_load(&record->state) != SHM_LEASE_FREE)
+            break;
+        ref = shm_load(&record->next_free);
+    }
+    return shm_expect(tally, !ref && free_records == 0, "its list of free leases is broken", ref);
+}
+
+/* The position is a record's number. */
+bool shm_leases_check(struct shm_tally *tally)
+{
+    const struct shm_handle *queue = tally->object;
+    struct shm_block *first = NULL;
+    uint64_t blocks = 0, free_records = 0;
+    struct cursor at = {0};
+    for (const struct shm_lease_record *record; (record = next_record(tally->op, queue, &at));) {
+        if (at.passed == at.first + 1) {
+            first = blocks++ ? first : at.block;
+            tally->steps++;
+            if (!shm_expect_owned(tally, at.block, shm_block_ref(at.block)))
+                return false;
+        }
+        uint64_t state = shm_load_acquire(&record->state);
+        free_records += state == SHM_LEASE_FREE;
+        if (state == SHM_LEASE_FREE || at.passed <= tally->position)
+            continue;
+        /* Read again, in case the holder gave it back and left between the two loads. */
+        bool known = state == SHM_LEASE_RETURNED || shm_client_is_known(queue->root, state) ||
+                     !is_held(record);
+        if (tally->steps <= 0 ||
+            !shm_expect(tally, known, "a lease's holder is gone", shm_load(&record->self)) ||
+            !shm_tally_tuple(tally, shm_load(&record->tuple), &tally->sums))
+            return false;
+        tally->position = at.passed;
+    }
+    tally->sums.blocks += blocks;
+    return shm_expect(tally, tally->op->fault == SHM_OK, "its chain of leases is broken",
+                      queue->ref) &&
+           (!first || check_free_list(tally, first, free_records));
+}
