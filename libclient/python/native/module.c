@@ -10,6 +10,17 @@ PyObject *import_from(const char *module_name, const char *attribute)
     return value;
 }
 
+PyObject *list_of_integers(const int64_t *numbers, size_t count)
+{
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *number = PyLong_FromLongLong(numbers[i]);
+        if (!number || PyList_SetItem(list, (Py_ssize_t)i, number) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
 void free_instance(PyObject *self)
 {
     PyTypeObject *type = Py_TYPE(self);
@@ -27,6 +38,24 @@ static PyObject *module_parse_size(PyObject *Py_UNUSED(module), PyObject *argume
     return PyLong_FromUnsignedLongLong(bytes);
 }
 
+static PyObject *module_parse_timeout(PyObject *Py_UNUSED(module), PyObject *seconds)
+{
+    int64_t ns;
+    return parse_seconds(seconds, "timeout", &ns) < 0 ? NULL : PyLong_FromLongLong(ns);
+}
+
+static PyObject *module_parse_integer(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *number;
+    const char *what;
+    long long min = INT64_MIN, max = INT64_MAX;
+    int64_t value;
+    if (!PyArg_ParseTuple(args, "Os|LL", &number, &what, &min, &max) ||
+        parse_integer(number, what, min, max, &value) < 0)
+        return NULL;
+    return PyLong_FromLongLong(value);
+}
+
 static PyObject *module_placement(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *device, *colocate_with;
@@ -37,7 +66,9 @@ static PyObject *module_placement(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyMethodDef module_functions[] = {
     {"gather", gather, METH_VARARGS, NULL},
+    {"parse_integer", module_parse_integer, METH_VARARGS, NULL},
     {"parse_size", module_parse_size, METH_O, NULL},
+    {"parse_timeout", module_parse_timeout, METH_O, NULL},
     {"placement", module_placement, METH_VARARGS, NULL},
     {"private_copy", private_copy, METH_O, NULL},
     {"start_broker", broker_start, METH_VARARGS, NULL},
@@ -64,6 +95,8 @@ static int add_types(PyObject *module)
         {&iterator_spec, &resource_type, NULL}, {&object_spec, &resource_type, &object_type},
         {&map_spec, &object_type, NULL},        {&queue_spec, &object_type, NULL},
         {&feed_spec, &object_type, NULL},       {&mutex_spec, &object_type, NULL},
+        {&snapshot_spec, &object_type, NULL},   {&lease_spec, NULL, &lease_type},
+        {&wait_set_spec, NULL, NULL},
     };
     for (size_t i = 0; i < sizeof(types) / sizeof(types[0]); i++) {
         PyObject *base = types[i].base ? (PyObject *)*types[i].base : NULL;
@@ -87,6 +120,9 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&module_definition);
     if (module && (add_types(module) < 0 ||
                    PyModule_AddStringConstant(module, "VERSION", tstage_version()) < 0 ||
+                   PyModule_AddIntConstant(module, "WATCH_TUPLE", TSTAGE_WATCH_TUPLE) < 0 ||
+                   PyModule_AddIntConstant(module, "WATCH_KEY", TSTAGE_WATCH_KEY) < 0 ||
+                   PyModule_AddIntConstant(module, "WATCH_ROOM", TSTAGE_WATCH_ROOM) < 0 ||
                    PyModule_AddIntConstant(module, "ORDERED", TSTAGE_ORDERED) < 0 ||
                    PyModule_AddIntConstant(module, "EPHEMERAL", TSTAGE_EPHEMERAL) < 0 ||
                    PyModule_AddIntConstant(module, "SKIP_SLOW", TSTAGE_SKIP_SLOW) < 0 ||

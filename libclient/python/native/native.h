@@ -292,6 +292,14 @@ PyObject *lock_take(PyObject *origin, tstage_lock *handle);
 PyObject *broker_start(PyObject *module, PyObject *args);
 PyObject *broker_stop(PyObject *module, PyObject *capsule);
 
+/* ---- lease.c, snapshot.c, wait_set.c ---- */
+
+extern PyType_Spec lease_spec, snapshot_spec, wait_set_spec;
+extern PyTypeObject *lease_type;
+
+PyObject *queue_lease(struct resource *queue, PyObject *const *args, Py_ssize_t nargs,
+                      PyObject *kwnames);
+
 /* ---- gather.c ---- */
 
 PyObject *gather(PyObject *module, PyObject *args);
@@ -304,6 +312,7 @@ PyObject *private_copy(PyObject *module, PyObject *source);
 
 /* A new reference to an attribute of one of the package's Python modules. */
 PyObject *import_from(const char *module_name, const char *attribute);
+PyObject *list_of_integers(const int64_t *numbers, size_t count);
 /* The last step of every tp_dealloc. */
 void free_instance(PyObject *self);
 

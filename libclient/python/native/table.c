@@ -283,12 +283,7 @@ static PyObject *map_keys(struct resource *self, PyObject *const *args, Py_ssize
     if (parse_only_timeout("keys", args, nargs, kwnames, &timeout_ns) < 0 ||
         CALL_ON(self, tstage_map_keys(self->handle, timeout_ns, &keys, &count)) < 0)
         return NULL;
-    PyObject *list = PyList_New((Py_ssize_t)count);
-    for (size_t i = 0; list && i < count; i++) {
-        PyObject *key = PyLong_FromLongLong(keys[i]);
-        if (!key || PyList_SetItem(list, (Py_ssize_t)i, key) < 0)
-            Py_CLEAR(list);
-    }
+    PyObject *list = list_of_integers(keys, count);
     free(keys);
     return list;
 }
@@ -381,7 +376,10 @@ static PyMethodDef queue_methods[] = {
     FAST_METHOD("peek", queue_peek,
                 "peek($self, index, *, timeout=None)\n--\n\n"
                 "Wait for the tuple at `index` (0 is the oldest) and return it read-only."),
-    SIZE_METHOD("Count the tuples."),
+    FAST_METHOD("lease", queue_lease,
+                "lease($self, *, timeout=None)\n--\n\n"
+                "Wait for the oldest tuple, and take it on a Lease that has to be acknowledged."),
+    SIZE_METHOD("Count the tuples, leased ones too."),
     CLEAR_METHOD,
     FINISH_METHOD,
     {0},

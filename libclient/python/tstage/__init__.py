@@ -21,9 +21,11 @@ from tstage._errors import (
     Timeout,
     Unavailable,
 )
-from tstage._native import Lock, Tensor
+from tstage._native import Lease, Lock, Tensor
 from tstage._objects import Feed, Iterator, Map, Mutex, Queue
 from tstage._shared_list import SharedList
+from tstage._snapshot import Snapshot
+from tstage._waiting import wait
 
 __version__: str = _native.VERSION
 
@@ -39,6 +41,7 @@ __all__ = [
     "Feed",
     "InvalidArgument",
     "Iterator",
+    "Lease",
     "Lock",
     "Map",
     "Mutex",
@@ -47,10 +50,12 @@ __all__ = [
     "Queue",
     "ResourceExhausted",
     "SharedList",
+    "Snapshot",
     "Tensor",
     "Timeout",
     "Unavailable",
     "connect",
+    "wait",
 ]
 
 # Hidden from type checkers, which would take any misspelt name for a module.

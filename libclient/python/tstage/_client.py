@@ -24,6 +24,7 @@ from tstage._definition import (
 from tstage._errors import AlreadyExists, InvalidArgument
 from tstage._native import Tensor
 from tstage._objects import Feed, Iterator, Map, Mutex, Queue
+from tstage._snapshot import Snapshot, open_snapshot
 
 _Arguments = ParamSpec("_Arguments")
 _Opened = TypeVar("_Opened", bound=_native.Object | Tensor)
@@ -158,6 +159,21 @@ class Client(_native.Client):
     ) -> Mutex:
         """Create or open a mutex."""
         return Mutex._new(self, name, define((), ephemeral, device, colocate_with, colocation))
+
+    @_holds_to_given_options
+    def snapshot(
+        self,
+        name: str,
+        *,
+        keep: int | None = 1,
+        ephemeral: bool = False,
+        device: str | None = None,
+        colocate_with: Placed | None = None,
+        colocation: Colocation = "strict",
+    ) -> Snapshot:
+        """Create or open a store for the newest `keep` versions of any picklable object."""
+        options = define((), ephemeral, device, colocate_with, colocation)
+        return open_snapshot(self, name, keep, options)
 
     def iterator(
         self,

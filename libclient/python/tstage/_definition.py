@@ -30,6 +30,10 @@ class Definition(NamedTuple):
         return bool(self.flags & _native.EPHEMERAL)
 
     @property
+    def keep(self) -> int:
+        return self.capacity
+
+    @property
     def ordered(self) -> bool:
         return bool(self.flags & _native.ORDERED)
 
@@ -118,6 +122,7 @@ def differences(found: Definition, options: Mapping[str, Any]) -> str:
 
 _OPTION_READERS: dict[str, Callable[[Any], object]] = {
     "capacity": int,
+    "keep": int,
     "memory_limit": lambda size: size_in_bytes(size, "memory_limit"),
     "ordered": bool,
     "slow": str,

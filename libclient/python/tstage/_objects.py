@@ -1,9 +1,19 @@
-"""The named objects and the iterator. Their calls are in the extension; their descriptions here."""
+"""The named objects and the iterator.
 
-from typing import Any, Literal, NoReturn, Self
+Their plain calls are in the extension. Their descriptions and their asyncio calls are here.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, Self, SupportsIndex
 
 from tstage import _native
 from tstage._definition import Colocation, Definition
+from tstage._errors import EndOfSequence
+from tstage._native import WATCH_KEY, WATCH_TUPLE, Lease, Tensor, parse_integer
+from tstage._waiting import Values, when_ready, when_room
+
+_Indices = Sequence[SupportsIndex] | None
 
 
 class _Handle(_native.Resource):
@@ -114,15 +124,70 @@ class Map(_native.Map, _Store):
         """Whether pop() takes the smallest ready key."""
         return self._definition.ordered
 
+    async def aput(
+        self,
+        key: SupportsIndex,
+        values: Values,
+        *,
+        indices: _Indices = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> None:
+        """put() for asyncio. If it is cancelled, it has put nothing."""
+        number = parse_integer(key, "key")
 
-class Queue(_native.Queue, _Store):
+        def put(staged: Values) -> None:
+            self.put(number, staged, indices=indices, timeout=0, stream=stream)
+
+        # Each key has its own line, because the one that a reader awaits passes the limits.
+        await when_room(self, number, put, values, stream, timeout)
+
+    async def aget(
+        self, key: SupportsIndex, *, indices: _Indices = None, timeout: float | None = None
+    ) -> list[Tensor]:
+        """get() for asyncio. If it is cancelled, it has taken nothing."""
+        number = parse_integer(key, "key")
+        return await when_ready(
+            self, WATCH_KEY, number, lambda: self.get(number, indices=indices, timeout=0), timeout
+        )
+
+    async def apop(
+        self, *, indices: _Indices = None, timeout: float | None = None
+    ) -> tuple[int, list[Tensor]]:
+        """pop() for asyncio. If it is cancelled, it has taken nothing."""
+        return await when_ready(
+            self, WATCH_TUPLE, 0, lambda: self.pop(indices=indices, timeout=0), timeout
+        )
+
+
+class _Stream(_Table):
+    __slots__ = ()
+
+    async def aput(
+        self, values: Values, *, timeout: float | None = None, stream: object = None
+    ) -> None:
+        """put() for asyncio. If it is cancelled, it has put nothing."""
+        assert isinstance(self, _native.Queue | _native.Feed)
+        put = functools.partial(self.put, timeout=0, stream=stream)
+        await when_room(self, 0, put, values, stream, timeout)
+
+
+class Queue(_native.Queue, _Store, _Stream):
     """Tuples of tensors, first in, first out. Client.queue() opens one."""
 
     __slots__ = ()
     __module__ = "tstage"
 
+    async def aget(self, *, timeout: float | None = None) -> list[Tensor]:
+        """get() for asyncio. If it is cancelled, it has taken nothing."""
+        return await when_ready(self, WATCH_TUPLE, 0, lambda: self.get(timeout=0), timeout)
 
-class Feed(_native.Feed, _Table):
+    async def alease(self, *, timeout: float | None = None) -> Lease:
+        """lease() for asyncio: `with await queue.alease() as job:`"""
+        return await when_ready(self, WATCH_TUPLE, 0, lambda: self.lease(timeout=0), timeout)
+
+
+class Feed(_native.Feed, _Stream):
     """A stream whose every iterator reads the same stored tuples. Client.feed() opens one."""
 
     __slots__ = ()
@@ -150,6 +215,19 @@ class Iterator(_native.Iterator, _Tuples):
 
     __slots__ = ()
     __module__ = "tstage"
+
+    async def aget_next(self, *, timeout: float | None = None) -> list[Tensor]:
+        """get_next() for asyncio. If it is cancelled, it has taken nothing."""
+        return await when_ready(self, WATCH_TUPLE, 0, lambda: self.get_next(timeout=0), timeout)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Tensor]:
+        try:
+            return await self.aget_next()
+        except EndOfSequence:
+            raise StopAsyncIteration from None
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
