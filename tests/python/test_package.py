@@ -53,7 +53,8 @@ def test_every_public_member_is_documented(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["Client", "Tensor", "Map", "Queue", "Feed", "Mutex", "Lock", "Iterator"]
+    "name",
+    ["Client", "Tensor", "Map", "Queue", "Feed", "Mutex", "Lock", "Iterator", "Lease", "Snapshot"],
 )
 def test_a_class_that_a_client_makes_has_no_public_constructor(name):
     with pytest.raises(TypeError, match=f"cannot create '.*{name}' instances"):
@@ -106,6 +107,7 @@ def test_calls_that_succeed_or_fail_leak_no_references(client):
     queue = client.queue("q", ["int64", "int64"], capacity=2)
     table = client.map("m", ["int64", "int64"], ordered=True)
     mutex, iterator = client.mutex("x"), reader_of(queue)
+    snapshot = client.snapshot("s")
     array, shape, indices, name = numpy.arange(4), (4,), [1], "".join(["na", "me"])
     failures = [
         lambda: queue.get(timeout=0),
@@ -115,6 +117,9 @@ def test_calls_that_succeed_or_fail_leak_no_references(client):
         lambda: table.get(0, indices=[0, name]),
         lambda: client.empty(shape, name),
         lambda: client.queue(name),
+        lambda: queue.lease(timeout=0),
+        lambda: snapshot.publish(array, version=1),
+        lambda: tstage.wait([queue, name]),
         lambda: iterator.make(queue, shard=shape),
         lambda: memoryview(client.empty(shape, "bfloat16")),
     ]
@@ -127,6 +132,11 @@ def test_calls_that_succeed_or_fail_leak_no_references(client):
         table.get(0, indices=indices)
         repr(table.pop(indices=[0])[1][0].to("host"))
         [(x.shape, x.dtype, x.device, x.__array__()) for x in queue.get()]
+        queue.put([queue._stage(numpy.arange(10_000), None), queue._stage(array, None)])
+        repr(tstage.wait([queue, snapshot])[0].lease())
+        with queue.lease() as job:
+            snapshot.get(snapshot.publish(job.values), copy=False)
+        snapshot.latest(newer_than=snapshot.versions()[0] - 1)
         with mutex.lock() as lock:
             lock.share()
         client.adopt_lock(mutex.lock().transfer()).consume()
@@ -147,6 +157,7 @@ def test_calls_that_succeed_or_fail_leak_no_references(client):
     later_references, later_blocks = measure(500)
     assert later_references == references
     assert later_blocks - blocks < 250
+    snapshot.rewind(0)
     assert bytes_in_use(client) == 0
 
 

@@ -51,6 +51,7 @@ def held_mutex(client):
 # Each builds an object named "w" and returns a call that blocks on it.
 READS = {
     "queue.get": empty("queue", "get"),
+    "queue.lease": empty("queue", "lease"),
     "queue.peek": empty("queue", "peek", 0),
     "map.get": empty("map", "get", 1),
     "map.peek": empty("map", "peek", 1),
@@ -190,6 +191,7 @@ def test_closing_a_handle_ends_another_threads_wait_on_it(client):
 def test_a_put_wakes_every_read(client, peer, wait):
     def read():
         result = READS[wait](client)()
+        result = result.values if wait == "queue.lease" else result
         return plain(result[1] if wait == "map.pop" else result)
 
     waiter = peer(read)

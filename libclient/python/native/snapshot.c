@@ -8,21 +8,17 @@ static PyObject *snapshot_new(PyTypeObject *type, PyObject *args)
 
 static PyObject *snapshot_publish(struct resource *self, PyObject *args)
 {
-    struct tensor *head, *part;
+    PyObject *values;
     long long number, timeout_ns;
-    if (!PyArg_ParseTuple(args, "O!O!LL", tensor_type, &head, tensor_type, &part, &number,
-                          &timeout_ns) ||
-        tensor_enter(head) < 0)
+    struct staged staged;
+    if (!PyArg_ParseTuple(args, "OLL", &values, &number, &timeout_ns) ||
+        stage_values(self, values, NULL, NULL, &staged) < 0)
         return NULL;
     int64_t version = number;
-    int result = tensor_enter(part);
-    if (result == 0) {
-        tstage_tensor *values[] = {head->handle, part->handle};
-        result =
-            CALL_ON(self, tstage_snapshot_publish(self->handle, &version, values, 2, timeout_ns));
-        tensor_leave(part);
-    }
-    tensor_leave(head);
+    size_t count = staged.selection.count;
+    int result = CALL_ON(
+        self, tstage_snapshot_publish(self->handle, &version, staged.handles, count, timeout_ns));
+    close_sources(&staged, count);
     return result < 0 ? NULL : PyLong_FromLongLong(version);
 }
 

@@ -37,7 +37,7 @@ class _Stall(NamedTuple):
 
 
 class Watcher:
-    """The wait set of one event loop. The loop's reader owns it, so it goes when the loop closes."""
+    """One event loop's wait set. The loop's reader owns it, so it goes when the loop closes."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop

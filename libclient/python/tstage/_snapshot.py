@@ -40,7 +40,7 @@ class Snapshot(_native.Snapshot, _Named):
         timeout_ns = parse_timeout(timeout)
         packed = _packing.Packed(state, standalone=True)
         try:
-            head, part = (pack.build(self.client, self.device) for pack in packed.packs)
+            buffers = [pack.build(self.client, self.device) for pack in packed.packs]
         except ResourceExhausted as error:
             size = sum(pack.size for pack in packed.packs)
             raise ResourceExhausted(
@@ -48,9 +48,9 @@ class Snapshot(_native.Snapshot, _Named):
                 f"written beside the old ones. They are unchanged. There is {error}"
             ) from None
         try:
-            return self._publish(head, part, number, timeout_ns)
+            return self._publish(buffers, number, timeout_ns)
         finally:
-            del head, part  # A traceback would keep the memory of a version that was refused.
+            del buffers  # A traceback would keep the memory of a version that was refused.
 
     def latest(
         self, *, newer_than: SupportsIndex = 0, timeout: float | None = None, copy: bool = True
@@ -94,9 +94,7 @@ def open_snapshot(
 ) -> Snapshot:
     """Open whatever snapshot has the name, or else create it. The caller compares the options."""
     if (options.device or client.device).startswith("gpu:"):
-        raise InvalidArgument(
-            f"snapshot {name!r} cannot be on a GPU; give device='host', and GPU tensors are copied out"
-        )
+        raise InvalidArgument(f"snapshot {name!r} cannot be on a GPU; give device='host'")
     capacity = 1 if keep is None else parse_integer(keep, "keep", 1, _MAX_KEEP)
     try:
         snapshot = Snapshot._new(client, name, options)

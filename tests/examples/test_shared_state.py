@@ -1,0 +1,49 @@
+"""The examples of snapshots, leases and waiting, run as a new user would run them."""
+
+import re
+import sys
+
+import torch
+from support.build import ROOT, built
+from support.shell import run
+
+
+def output_of(example, *arguments):
+    return run(sys.executable, ROOT / "examples" / example, *arguments, timeout=110).stdout
+
+
+def test_the_learner_loses_an_actor_whose_successor_has_weights_at_once():
+    output = output_of("actor_learner.py")
+    killed_at = int(re.search(r"killing actor 0 at version (\d+)", output)[1])
+    assert int(re.search(r"actor 2 begins with version (\d+)", output)[1]) >= killed_at > 1
+    assert int(re.search(r"the pole stands for (\d+) steps", output)[1]) >= 190
+
+
+def test_a_killed_torchrun_job_restarts_from_the_step_that_both_ranks_have(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    folder = tmp_path / "my checkpoints"
+    output = output_of("checkpoint.py", folder)
+    assert "the job ended with status 1" in output
+    assert "rank 0 had steps [24, 25] and resumes after 24" in output
+    assert "rank 1 had steps [23, 24] and resumes after 24" in output
+    before, again, last = map(float, re.findall(r"loss at step \d+: (.*)", output))
+    assert last < before == again
+
+    assert [path.name for path in folder.iterdir()] == ["step-24.pt"]
+    first, second = torch.load(folder / "step-24.pt", weights_only=True)
+    assert first["optimizer"]["state"][0]["step"] == second["optimizer"]["state"][0]["step"] == 24
+    assert first["model"]["module.weight"].equal(second["model"]["module.weight"])
+    assert not first["generator"].equal(second["generator"])
+
+
+def test_the_service_answers_the_request_that_a_killed_worker_had():
+    killing, *answers = sorted(output_of("service.py").splitlines())
+    assert killing == "killing the worker that has request 7"
+    assert answers == sorted(
+        f"request {n}: brightness {n}.0, on attempt {1 + (n == 7)}" for n in range(20)
+    )
+
+
+def test_the_epoll_example_does_three_jobs_and_ends_with_its_queue():
+    output = run("tstage", "run", "--", built("examples/epoll")).stdout
+    assert output.splitlines() == [f"job {number}, attempt 1" for number in (1, 2, 3)]
