@@ -13,6 +13,7 @@ executable(
   'measure_channels.c',
   'measure_connect.c',
   'measure_feed.c',
+  'measure_lease.c',
   'measure_mutex.c',
   'measure_write.c',
   'trial.c',

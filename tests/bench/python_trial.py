@@ -25,6 +25,18 @@ MIN_STEPS = 32  # the first few fault in their buffers, which can outlast a warm
 End = tuple[Callable[[int], None], Callable[[], int]]
 
 
+def cpu_ns(other_pid: int = 0) -> int:
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(other_pid, ctypes.byref(clock))
+    return time.process_time_ns() + (time.clock_gettime_ns(clock.value) if other_pid else 0)
+
+
+def figures_of(steps: np.ndarray, cpu: int, operations: int = 1) -> dict[str, float]:
+    median, p99 = np.percentile(steps, [50, 99])
+    figures = {"ns": median, "p99_ns": p99, "cpu_ns": cpu / len(steps)}
+    return {name: float(value) / operations for name, value in figures.items()}
+
+
 def time_steps(step: Callable[[], None], operations: int, other_pid: int = 0) -> dict[str, float]:
     """Figures for one of a step's operations. CPU time includes the other process's."""
 
@@ -36,18 +48,11 @@ def time_steps(step: Callable[[], None], operations: int, other_pid: int = 0) ->
             stamps.append(time.perf_counter_ns())
         return np.diff(stamps)
 
-    def cpu_ns() -> int:
-        clock = ctypes.c_int()
-        ctypes.CDLL(None).clock_getcpuclockid(other_pid, ctypes.byref(clock))
-        return time.process_time_ns() + (time.clock_gettime_ns(clock.value) if other_pid else 0)
-
     duration = int(sys.argv[2]) * 1_000_000
     run_for(duration // 4)
-    before = cpu_ns()
+    before = cpu_ns(other_pid)
     steps = run_for(duration)
-    cpu = (cpu_ns() - before) / len(steps)
-    figures = {"ns": np.median(steps), "p99_ns": np.percentile(steps, 99), "cpu_ns": cpu}
-    return {name: float(value) / operations for name, value in figures.items()}
+    return figures_of(steps, cpu_ns(other_pid) - before, operations)
 
 
 def time_round_trips(open_end: Callable[[int], End]) -> dict[str, float]:

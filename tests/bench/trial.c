@@ -218,7 +218,7 @@ int main(int argc, char **argv)
     } measurements[] = {
         {"handoff", measure_handoff}, {"wake", measure_wake},   {"stream", measure_stream},
         {"connect", measure_connect}, {"mutex", measure_mutex}, {"write", measure_write},
-        {"feed", measure_feed},
+        {"feed", measure_feed},       {"lease", measure_lease},
     };
     if (argc != 5)
         die("usage: trial MEASUREMENT CONTENDER MILLISECONDS PARAMETER");

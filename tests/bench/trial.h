@@ -18,6 +18,7 @@ void measure_handoff(const struct trial *trial);
 void measure_wake(const struct trial *trial);
 void measure_stream(const struct trial *trial);
 void measure_connect(const struct trial *trial);
+void measure_lease(const struct trial *trial);
 void measure_mutex(const struct trial *trial);
 void measure_write(const struct trial *trial);
 void measure_feed(const struct trial *trial);

@@ -399,9 +399,8 @@ def test_a_closed_loop_leaves_no_thread_descriptor_or_watch(client, abandoned):
 
 @in_loop
 async def test_a_loop_that_goes_on_does_not_keep_a_closed_client(broker, client):
-    with broker.connect() as other:
-        with pytest.raises(tstage.Timeout):
-            await other.queue("w", ["int64"], ephemeral=True).aget(timeout=0.001)
+    with broker.connect() as other, pytest.raises(tstage.Timeout):
+        await other.queue("w", ["int64"], ephemeral=True).aget(timeout=0.001)
     gc.collect()
     while client.status()["objects"] or len(client.status()["clients"]) > 1:
         await asyncio.sleep(0.001)

@@ -1,0 +1,23 @@
+"""An asyncio round trip of 1 MiB beside multiprocessing and pyzmq, and a thousand idle tasks."""
+
+from bench_python import KEEP_MEMORY
+from harness import HERE, Ratio, Table, broker, interleave, python, sample
+
+
+def measure(quick: bool) -> list[Table]:
+    trial = [*KEEP_MEMORY, python("peers"), HERE / "asyncio_trial.py"]
+    names = ("multiprocessing", "pyzmq", "queue", "queue_copy")
+    with broker():
+        contenders = {name: sample(*trial, name, 10 if quick else 400) for name in names}
+        rows = interleave(contenders, rounds=1 if quick else 7)
+        idle = {"idle": sample(*trial, "idle", 10 if quick else 5000)()}
+    ratios = [
+        Ratio("asyncio against multiprocessing", "queue", "multiprocessing", target=10),
+        Ratio("asyncio against pyzmq", "queue", "pyzmq", target=3),
+        Ratio("asyncio, copying put against multiprocessing", "queue_copy", "multiprocessing"),
+        Ratio("asyncio, copying put against pyzmq", "queue_copy", "pyzmq"),
+    ]
+    return [
+        Table("Round trip of 1 MiB between two event loops", rows, ratios),
+        Table("A thousand tasks that each wait for a key", idle, []),
+    ]
