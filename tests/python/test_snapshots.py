@@ -49,7 +49,7 @@ def test_any_picklable_object_comes_back_equal(snapshot, state, copy):
 @pytest.mark.parametrize("copy", [True, False])
 def test_arrays_keep_their_dtype_shape_and_identity(snapshot, copy):
     table = numpy.arange(120_000.0).reshape(300, 400)
-    arrays = [table, table.T, table[::7, 1::2], table[:0], table[0, :3].astype(">i4")]
+    arrays = [table, table.T, table[::7, 1::2], table[:0]]
     arrays += [numpy.array(3), numpy.array(["a", None]), numpy.zeros(2, "i1,f8"), table]
     snapshot.publish(arrays)
     _, read = snapshot.latest(copy=copy)

@@ -10,9 +10,11 @@ Tasks that wait for the same thing form a line. Only the first has a watch and i
 import asyncio
 import contextvars
 import itertools
+import math
 import os
 import time
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +22,12 @@ from tstage import _native
 from tstage._errors import Error, Timeout
 
 T = TypeVar("T")
+
+_Awaited = tuple[int, int, int]  # the source's id, the interest and the key
+
+# Waking a loop that sleeps takes two threads' wake-ups. So if the loop's last wait was shorter than
+# this many seconds, the next polls for that long first, with one attempt in each turn of the loop.
+_POLL = float(os.environ.get("POLL", 0.0003))
 
 # Other processes can keep a source ready for ever. A task that never has to wait still lets the
 # loop run this often, in seconds, or no other task, timeout or Ctrl-C would be served.
@@ -44,9 +52,8 @@ class Watcher:
         self._watches = _native.WaitSet._new()
         self._tags = itertools.count()
         self._reports: dict[int, asyncio.Future[None]] = {}
-        self._lines: weakref.WeakValueDictionary[tuple[int, int, int], asyncio.Lock] = (
-            weakref.WeakValueDictionary()
-        )
+        self._lines: dict[_Awaited, OrderedDict[asyncio.Future[None], None]] = {}
+        self._last_wait = math.inf
         self._stalls: dict[int, _Stall] = {}
         self._turn_began = time.monotonic()
         # In a context of its own, or the reader would keep the first caller's variables alive.
@@ -69,14 +76,17 @@ class Watcher:
             awaited = (id(source), interest, key)
             if awaited not in self._lines and (done := self._try(source, attempt)):
                 return done[0]
-            line = self._lines.setdefault(awaited, asyncio.Lock())
+            line, turn = self._lines.setdefault(awaited, OrderedDict()), self._loop.create_future()
             try:
-                async with asyncio.timeout(None if timeout_ns < 0 else timeout_ns / 1e9), line:
+                line[turn] = None
+                async with asyncio.timeout(None if timeout_ns < 0 else timeout_ns / 1e9):
+                    if len(line) > 1:
+                        await turn
                     return await self._repeat(source, interest, key, attempt)
             except TimeoutError:
                 pass
             finally:
-                del line  # A line lasts while a task is in it, and a traceback should not count.
+                self._leave_line(awaited, turn)
 
         # The library's own refusal says what the call was waiting for.
         try:
@@ -85,11 +95,27 @@ class Watcher:
             message = str(error).replace(" after 0 ms ", f" after {timeout_ns // 10**6} ms ")
         raise Timeout(message)
 
+    def _leave_line(self, awaited: _Awaited, turn: asyncio.Future[None]) -> None:
+        line = self._lines[awaited]
+        line.pop(turn, None)
+        if not line:
+            del self._lines[awaited]
+        elif not self._loop.is_closed():
+            _wake(next(iter(line)))
+
     async def _repeat(
         self, source: _native.Resource, interest: int, key: int, attempt: Callable[[], T]
     ) -> T:
         # Room is reported only if it appears after the watch was added.
         watch_first = interest == _native.WATCH_ROOM
+        began = time.monotonic()
+        while self._last_wait < _POLL and time.monotonic() - began < _POLL:
+            if done := self._try(source, attempt):
+                return done[0]
+            await asyncio.sleep(0)
+            self._turn_began = time.monotonic()
+
+        self._last_wait = math.inf
         while True:
             if stall := self._stalls.get(id(source)):
                 await asyncio.sleep(stall.until - self._loop.time())
@@ -98,6 +124,7 @@ class Watcher:
             try:
                 report = self._watch(tag, source, interest, key) if watch_first else None
                 if done := self._try(source, attempt):
+                    self._last_wait = time.monotonic() - began
                     return done[0]
                 if id(source) not in self._stalls:
                     await (report or self._watch(tag, source, interest, key))
@@ -143,9 +170,13 @@ class Watcher:
         except Error:
             tags = list(self._reports)  # Each task's own attempt finds out whether it is affected.
         for tag in tags:
-            report = self._unwatch(tag)
-            if report is not None and not report.done():
-                report.set_result(None)
+            if report := self._unwatch(tag):
+                _wake(report)
+
+
+def _wake(sleeper: asyncio.Future[None]) -> None:
+    if not sleeper.done():
+        sleeper.set_result(None)
 
 
 # By the id of the loop, which its watcher keeps alive.
