@@ -83,7 +83,8 @@ def supervise() -> None:
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
-    torchrun += ["--standalone", "--local-addr=127.0.0.1", __file__]
+    torchrun += ["--standalone", "--local-addr=127.0.0.1"]
+    torchrun += ["--run-path", "--start-method=fork", __file__]  # spares each rank importing torch
 
     with tstage.Broker() as broker:  # which outlives the job, as a standing tstaged would
         os.environ["TSTAGE_SOCKET"] = broker.socket

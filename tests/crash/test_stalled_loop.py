@@ -13,7 +13,7 @@ def test_tasks_on_a_stalled_map_neither_starve_their_loop_nor_lose_their_turn(br
     scene = Scene(broker.socket, "job")
 
     async def main():
-        with scene.stopped_actor(["map-put 1 3"], "txn.committed") as pid:
+        with scene.stopped_actor(["map-put 1 3"], "update.locked") as pid:
             assert pid
             getters = [asyncio.create_task(scene.map.aget(key)) for key in range(1, 41)]
             started = time.monotonic()

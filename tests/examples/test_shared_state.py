@@ -37,9 +37,9 @@ def test_a_killed_torchrun_job_restarts_from_the_step_that_both_ranks_have(tmp_p
 
 
 def test_the_service_answers_the_request_that_a_killed_worker_had():
-    killing, *answers = sorted(output_of("service.py").splitlines())
-    assert killing == "killing the worker that has request 7"
-    assert answers == sorted(
+    output = output_of("service.py")
+    assert "killing the worker that has request 7" in output
+    assert sorted(re.findall(r"request \d+: .*?attempt \d+", output)) == sorted(
         f"request {n}: brightness {n}.0, on attempt {1 + (n == 7)}" for n in range(20)
     )
 

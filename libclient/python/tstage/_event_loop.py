@@ -27,7 +27,7 @@ _Awaited = tuple[int, int, int]  # the source's id, the interest and the key
 
 # Waking a loop that sleeps takes two threads' wake-ups. So if the loop's last wait was shorter than
 # this many seconds, the next polls for that long first, with one attempt in each turn of the loop.
-_POLL = float(os.environ.get("POLL", 0.0003))
+_POLL = 0.0003
 
 # Other processes can keep a source ready for ever. A task that never has to wait still lets the
 # loop run this often, in seconds, or no other task, timeout or Ctrl-C would be served.
