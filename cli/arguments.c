@@ -29,6 +29,7 @@ static const struct {
     [OPT_HUGETLBFS] = {"hugetlbfs", "DIR"},
     [OPT_INTERVAL] = {"interval", "SECONDS"},
     [OPT_JSON] = {"json", NULL},
+    [OPT_KEEP] = {"keep", "N"},
     [OPT_MAX_MEMORY] = {"max-memory", "SIZE"},
     [OPT_MEMORY_LIMIT] = {"memory-limit", "SIZE"},
     [OPT_ORDERED] = {"ordered", NULL},

@@ -36,6 +36,7 @@ enum option_id {
     OPT_HUGETLBFS,
     OPT_INTERVAL,
     OPT_JSON,
+    OPT_KEEP,
     OPT_MAX_MEMORY,
     OPT_MEMORY_LIMIT,
     OPT_ORDERED,

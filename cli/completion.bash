@@ -47,7 +47,7 @@ _tstage_offer_value() {
 }
 
 _tstage_offer_operand() {
-    local kinds=(container map queue feed mutex variable)
+    local kinds=(container map queue feed mutex variable cache snapshot)
     case $verb:${#operands[@]} in
     create:0) _tstage_offer_words "${kinds[@]}" ;;
     rm:0) _tstage_offer_words "${kinds[@]}" && _tstage_offer_objects ;;

@@ -16,6 +16,7 @@ tstage_cli = executable(
   'report.c',
   'run.c',
   'status.c',
+  'stores.c',
   'support.c',
   'survey.c',
   'text.c',

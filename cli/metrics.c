@@ -56,15 +56,25 @@ static double memory_waiters(const json_t *container)
     return sum_over_clients(container, "waiting_for_memory");
 }
 
-static double longest_wait_s(const json_t *object)
+static double longest_in(const json_t *list)
 {
     double longest = 0;
     size_t i;
-    json_t *waiter;
-    json_array_foreach (json_object_get(object, "waiters"), i, waiter)
-        if (number_at(waiter, "seconds") > longest)
-            longest = number_at(waiter, "seconds");
+    json_t *item;
+    json_array_foreach (list, i, item)
+        if (number_at(item, "seconds") > longest)
+            longest = number_at(item, "seconds");
     return longest;
+}
+
+static double longest_wait_s(const json_t *object)
+{
+    return longest_in(json_object_get(object, "waiters"));
+}
+
+static double longest_lease_s(const json_t *queue)
+{
+    return longest_in(json_object_get(queue, "leases"));
 }
 
 static double is_held(const json_t *mutex)
@@ -85,6 +95,8 @@ static const struct metric metrics[] = {
     {BROKER, "broker_max_memory_bytes", "max_memory", "The limit on all regions", NULL},
     {BROKER, "broker_mapped_bytes", "bytes_mapped", "Size of all regions", NULL},
     {CONTAINER, "container_used_bytes", "bytes_in_use", "Payload held by objects and clients",
+     NULL},
+    {CONTAINER, "container_cached_bytes", "bytes_cached", "The part of that which is in caches",
      NULL},
     {CONTAINER, "container_quota_bytes", "quota", "The limit on the container's regions", NULL},
     {CONTAINER, "container_objects", "objects", "Named objects", NULL},
@@ -118,6 +130,13 @@ static const struct metric metrics[] = {
     {OBJECT, "feed_producers", "producers", "Clients that put into the feed", NULL},
     {OBJECT, "feed_readers", "readers", "Iterators on the feed", NULL},
     {OBJECT, "feed_skipped_tuples_total", "skipped", "Tuples dropped, summed over readers", NULL},
+    {OBJECT, "queue_leases", "leased", "Tuples that are leased", NULL},
+    {OBJECT, "queue_longest_lease_seconds", "leases", "Age of the oldest lease", longest_lease_s},
+    {OBJECT, "cache_hits_total", "hits", "Reads that found their entry", NULL},
+    {OBJECT, "cache_misses_total", "misses", "Reads that did not", NULL},
+    {OBJECT, "cache_evicted_total", "evicted", "Entries dropped for other allocations", NULL},
+    {OBJECT, "cache_full", "full", "1 while it lacks room", NULL},
+    {OBJECT, "snapshot_version", "version", "The newest version, or 0", NULL},
     {OBJECT, "mutex_held", "in_transfer", "1 while a client or a token holds it", is_held},
     {LOADER, "loader_workers", "workers", "Worker processes", NULL},
     {LOADER, "loader_epoch", "epoch", "The present epoch, counted from 0", NULL},

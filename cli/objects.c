@@ -38,6 +38,8 @@ static const struct kind {
     {"feed", tstage_feed_open, TSTAGE_MAX_COMPONENTS, TABLE_OPTIONS | BIT(OPT_SLOW)},
     {"mutex", tstage_mutex_open, 0, OBJECT_OPTIONS},
     {"variable", open_variable, 1, OBJECT_OPTIONS},
+    {"cache", tstage_cache_open, TSTAGE_MAX_COMPONENTS, OBJECT_OPTIONS | BIT(OPT_MEMORY_LIMIT)},
+    {"snapshot", tstage_snapshot_open, TSTAGE_MAX_COMPONENTS, OBJECT_OPTIONS | BIT(OPT_KEEP)},
 };
 
 /* The kind that the first operand names, once the options are known to suit it. */
@@ -47,7 +49,8 @@ static const struct kind *parse_kind(const struct arguments *args)
     while (strcmp(kind->name, args->operands[0]) != 0)
         if (++kind == kinds + COUNT_OF(kinds))
             usage_error(args->verb,
-                        "'%s' is no kind: use container, map, queue, feed, mutex or variable",
+                        "'%s' is no kind: use container, map, queue, feed, mutex, variable, cache "
+                        "or snapshot",
                         args->operands[0]);
     for (enum option_id id = 0; id < OPT_LIMIT; id++)
         if (args->option[id] && id != OPT_FORCE && !(kind->options & BIT(id)))
@@ -95,13 +98,19 @@ static int create_object(const struct arguments *args, const struct kind *kind, 
     struct tstage_spec components[TSTAGE_MAX_COMPONENTS] = {0};
     for (int i = 0; i < count; i++)
         components[i] = parse_type(args->verb, args->operands[2 + i]);
+    /* Python keeps any object in a snapshot as two runs of bytes. */
+    if (kind->open == tstage_snapshot_open && count == 0)
+        for (; count < 2; count++)
+            components[count] = (struct tstage_spec){TSTAGE_UINT8, 1, {-1}};
     if (kind->open == open_variable && !is_fixed(&components[0]))
         usage_error(args->verb, "a variable needs every size, as in float32:10x784 or float32:");
 
     struct tstage_object_opts definition =
         TSTAGE_OBJECT_OPTS(.components = count ? components : NULL,
                            .component_count = (uint32_t)count, .device = args->option[OPT_DEVICE]);
-    definition.capacity = option_number(args, OPT_CAPACITY);
+    definition.capacity = option_number(args, args->option[OPT_KEEP] ? OPT_KEEP : OPT_CAPACITY);
+    if (args->option[OPT_KEEP] && !definition.capacity)
+        usage_error(args->verb, "a snapshot keeps 1 version or more");
     if (kind->open == tstage_feed_open && args->option[OPT_CAPACITY] && !definition.capacity)
         usage_error(args->verb, "a feed has no unlimited capacity; give 1 or more");
     definition.memory_limit = option_size(args, OPT_MEMORY_LIMIT);
@@ -141,7 +150,7 @@ static int create_main(const struct arguments *args)
     if (count > kind->max_components)
         usage_error(args->verb, "a %s takes at most %d TYPE, not %d", kind->name,
                     kind->max_components, count);
-    if (count == 0 && kind->max_components > 0)
+    if (count == 0 && kind->max_components > 0 && kind->open != tstage_snapshot_open)
         usage_error(args->verb, "a %s needs a TYPE, such as float32:10x784", kind->name);
     if (kind->open)
         return create_object(args, kind, count);
@@ -204,8 +213,9 @@ const struct verb create_verb = {
     .name = "create",
     .synopsis = "KIND NAME [TYPE...]",
     .summary = "Create a container or an object, unless the same one exists",
-    .details = "KIND is container, map, queue, feed, mutex or variable. A map, queue or feed\n"
-               "takes a TYPE for each component of its tuples, and a variable takes one:\n"
+    .details = "KIND is container, map, queue, feed, mutex, variable, cache or snapshot. There\n"
+               "is a TYPE for each component of a tuple, and one for a variable. A snapshot\n"
+               "with none holds Python's objects.\n"
                "  uint8         any shape        uint8:-1x784  -1 is any size\n"
                "  uint8:32x784  that shape       uint8:        a scalar\n",
     .options =
@@ -214,7 +224,8 @@ const struct verb create_verb = {
             {OPT_GROUP, "container: a group that may open it too"},
             {OPT_OWNER, "container: its user; only root may name another"},
             {OPT_CAPACITY, "map, queue, feed: the most tuples that it holds"},
-            {OPT_MEMORY_LIMIT, "map, queue: the most payload that it holds"},
+            {OPT_MEMORY_LIMIT, "map, queue, cache: the most bytes that it holds"},
+            {OPT_KEEP, "snapshot: the versions that it keeps (default: 1)"},
             {OPT_ORDERED, "map: pop takes the smallest ready key"},
             {OPT_SLOW, "feed: wait for a slow reader, or drop its oldest"},
             {OPT_DEVICE, "where it lives, such as numa:1 (default: host)"},

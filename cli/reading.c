@@ -127,7 +127,8 @@ enum side waiter_side(const json_t *waiter)
 {
     if (text_is(waiter, "for", "room") || text_is(waiter, "for", "readers"))
         return PRODUCERS;
-    if (text_is(waiter, "for", "tuple") || text_is(waiter, "for", "key"))
+    if (text_is(waiter, "for", "tuple") || text_is(waiter, "for", "key") ||
+        text_is(waiter, "for", "version") || text_is(waiter, "for", "producer"))
         return CONSUMERS;
     return NO_SIDE;
 }

@@ -29,7 +29,7 @@ double number_at(const json_t *entry, const char *key);
 bool flag_at(const json_t *entry, const char *key);
 bool text_is(const json_t *entry, const char *key, const char *value);
 
-/* A map, queue or feed. */
+/* Anything that holds tuples. */
 bool is_table(const json_t *object);
 
 enum side {

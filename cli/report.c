@@ -1,5 +1,6 @@
 #include "report.h"
 #include "loaders.h"
+#include "stores.h"
 #include "text.h"
 
 #include <grp.h>
@@ -69,6 +70,15 @@ static void add_holder(struct grid *grid, const struct page *page, const json_t 
         grid_add(grid, "nobody");
 }
 
+/* NULL unless the last reading has the very same object. */
+static const json_t *earlier_self(const struct page *page, const json_t *object)
+{
+    const json_t *earlier =
+        reading_object(page->before, text_at(object, "container"), text_at(object, "name"));
+    return json_equal(json_object_get(earlier, "id"), json_object_get(object, "id")) ? earlier
+                                                                                     : NULL;
+}
+
 /* ---- Tables ---- */
 
 /* When consumers sleep, it is the producers that are slow, and the other way round. */
@@ -97,23 +107,19 @@ static void add_table(struct grid *grid, const struct page *page, const json_t *
         snprintf(capacity.text, sizeof(capacity), "/%.0f", number_at(table, "capacity"));
     grid_add(grid, "%.0f%s%s", number_at(table, "size"), incomplete.text, capacity.text);
 
-    double limit = number_at(table, "memory_limit");
-    grid_add(grid, "%s%s%s", size_word(number_at(table, "bytes")).text, limit > 0 ? "/" : "",
-             limit > 0 ? size_word(limit).text : "");
+    grid_add_bytes(grid, number_at(table, "bytes"), number_at(table, "memory_limit"));
 
-    const json_t *earlier =
-        reading_object(page->before, text_at(table, "container"), text_at(table, "name"));
-    bool comparable = json_equal(json_object_get(earlier, "id"), json_object_get(table, "id"));
+    const json_t *earlier = earlier_self(page, table);
     static const char *const counters[] = {"puts", "gets"};
     for (size_t i = 0; i < COUNT_OF(counters); i++) {
         double tuples = number_at(table, counters[i]) - number_at(earlier, counters[i]);
         grid_add(grid, "%s",
-                 comparable && tuples >= 0 ? rate_word(tuples / page->elapsed_s).text : "-");
+                 earlier && tuples >= 0 ? rate_word(tuples / page->elapsed_s).text : "-");
     }
     if (flag_at(table, "finished"))
         grid_add(grid, "(finished)");
     else
-        grid_add(grid, "%s", comparable ? slow_side(table, earlier, page->elapsed_s) : "-");
+        grid_add(grid, "%s", earlier ? slow_side(table, earlier, page->elapsed_s) : "-");
 }
 
 static void add_readers(struct grid *grid, const struct page *page, const json_t *feed)
@@ -128,6 +134,18 @@ static void add_readers(struct grid *grid, const struct page *page, const json_t
                  json_number_value(json_array_get(shard, 1)));
         grid_add(grid, "%.0f", number_at(reader, "backlog"));
         grid_add(grid, "%.0f", number_at(reader, "skipped"));
+    }
+}
+
+static void add_leases(struct grid *grid, const struct page *page, const json_t *queue)
+{
+    size_t i;
+    json_t *lease;
+    json_array_foreach (json_object_get(queue, "leases"), i, lease) {
+        add_client(grid, page, json_object_get(lease, "client"));
+        grid_add(grid, "%s", text_at(queue, "name"));
+        grid_add(grid, "%s", duration_word(number_at(lease, "seconds")).text);
+        grid_add(grid, "%.0f", number_at(lease, "attempt"));
     }
 }
 
@@ -335,6 +353,8 @@ static void print_container(const struct page *page)
         grid_new("llrrrrl", "TABLE", "KIND", "TUPLES", "BYTES", "PUTS/S", "GETS/S", "SLOW SIDE");
     struct grid waits = grid_new("lllrl", "WAITING", "FOR", "IN", "SINCE", "ON");
     struct grid readers = grid_new("llrrr", "READER", "FEED", "SHARD", "BACKLOG", "SKIPPED");
+    struct grid leases = grid_new("llrr", "LEASED BY", "FROM", "SINCE", "ATTEMPT");
+    struct grid caches = caches_grid(), snapshots = snapshots_grid();
     struct grid mutexes = grid_new("llr", "MUTEX", "HOLDER", "WAITERS");
     struct grid variables = grid_new("llrl", "VARIABLE", "TYPE", "BYTES", "TEMPORARY");
     struct grid placed = grid_new("lllr", "PLACED", "DEVICE", "COLOCATION", "VIOLATIONS");
@@ -346,7 +366,11 @@ static void print_container(const struct page *page)
     json_object_foreach (json_object_get(page->container, "objects"), name, object) {
         if (is_part_of_loader(object))
             continue;
-        if (is_table(object))
+        if (text_is(object, "kind", "cache"))
+            caches_add(&caches, object, earlier_self(page, object), page->elapsed_s);
+        else if (text_is(object, "kind", "snapshot"))
+            snapshots_add(&snapshots, object);
+        else if (is_table(object))
             add_table(&tables, page, object);
         else if (text_is(object, "kind", "mutex"))
             add_mutex(&mutexes, page, object);
@@ -356,6 +380,7 @@ static void print_container(const struct page *page)
             add_placement(&placed, object);
         add_waiters(&waits, page, object);
         add_readers(&readers, page, object);
+        add_leases(&leases, page, object);
     }
     add_all_clients(&clients, &waits, page);
 
@@ -363,7 +388,8 @@ static void print_container(const struct page *page)
     loaders_print(page->out, page->columns, page->container,
                   json_object_get(page->before->containers, text_at(page->container, "name")),
                   page->elapsed_s);
-    struct grid *grids[] = {&tables, &waits, &readers, &mutexes, &variables, &placed, &clients};
+    struct grid *grids[] = {&caches, &tables,  &snapshots, &waits,  &readers,
+                            &leases, &mutexes, &variables, &placed, &clients};
     for (size_t i = 0; i < COUNT_OF(grids); i++)
         grid_finish(grids[i], page->out, page->columns);
 }

@@ -181,3 +181,9 @@ void grid_finish(struct grid *grid, FILE *out, int columns)
     }
     json_decref(grid->cells);
 }
+
+void grid_add_bytes(struct grid *grid, double bytes, double limit)
+{
+    grid_add(grid, "%s%s%s", size_word(bytes).text, limit > 0 ? "/" : "",
+             limit > 0 ? size_word(limit).text : "");
+}

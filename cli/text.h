@@ -41,6 +41,8 @@ struct grid {
 /* Takes one heading for each character of `alignment`. */
 struct grid grid_new(const char *alignment, ...);
 void grid_add(struct grid *grid, const char *format, ...) PRINTF_LIKE(2, 3);
+/* "8.4M/16M", or without a limit "8.4M". */
+void grid_add_bytes(struct grid *grid, double bytes, double limit);
 /* Writes a blank line and the grid, unless it has only headings, and frees it. The widest columns
  * are cut to fit `columns`. */
 void grid_finish(struct grid *grid, FILE *out, int columns);

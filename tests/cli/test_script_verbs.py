@@ -23,6 +23,8 @@ DEFINITIONS = {
     "queue": ("float32:", {"shapes": [[]], "capacity": 0}),
     "feed": ("bool --slow skip", {"slow": "skip", "capacity": 4}),
     "mutex": ("", {"holder": None}),
+    "cache": ("float32 --memory-limit 1M", {"memory_limit": 1 << 20, "hits": 0, "full": False}),
+    "snapshot": ("--keep 3", {"capacity": 3, "versions": [], "shapes": [[-1], [-1]]}),
     "variable": ("float16:10x784", {"bytes": 15680, "temporary": False}),
 }
 
@@ -66,6 +68,7 @@ def test_another_definition_exits_with_5_and_shows_both():
         ("feed x int8", "--capacity", "4", "8"),
         ("feed x int8", "--slow", "block", "skip"),
         ("map x int8", "--capacity", "0", "8"),
+        ("snapshot x", "--keep", "1", "2"),
         ("queue x int8", "--memory-limit", "0", "1K"),
         ("variable x int8:", "--colocation", "strict", "warn"),
         ("mutex x", "--colocation", "strict", "warn"),
