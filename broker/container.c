@@ -1,6 +1,8 @@
 #include "container.h"
 #include "log.h"
 
+#include <shm/watch.h>
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -87,6 +89,10 @@ bool container_is_damaged(struct container *container)
     const struct object *object;
     TAILQ_FOREACH (object, &container->catalog.objects, link)
         shm_object_wake_all(&object->handle);
+    /* The lists that would lead to these may be among what was overwritten. */
+    for (uint32_t slot = 0; slot < SHM_SLOTS; slot++)
+        if (container->member_at[slot])
+            shm_event_force(shm_bell(root, slot));
     return true;
 }
 

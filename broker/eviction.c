@@ -2,6 +2,7 @@
 
 #include <shm/pause.h>
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 /* How long a cache's readers, or the holder of its lock, are waited for. */
@@ -16,6 +17,7 @@ struct eviction {
     uint64_t instance, object; /* the present victim; the instance is 0 before the first */
     uint64_t bytes, bytes_left;
     int64_t give_up_at;
+    struct shm_text obstacle; /* who kept the latest victim from giving way, if anybody */
 };
 
 static bool can_help(const struct region_job *job, struct container *container,
@@ -33,7 +35,10 @@ static bool can_help(const struct region_job *job, struct container *container,
 uint64_t eviction_could_gain(const struct region_job *job)
 {
     uint64_t bytes = region_job_cache_bytes(job, region_job_exceeds_quota(job));
-    return bytes && !shm_place_is_gpu(job->place) && region_job_would_fit(job, bytes) ? bytes : 0;
+    return bytes && job->pool != SHM_POOL_CACHE && !shm_place_is_gpu(job->place) &&
+                   region_job_would_fit(job, bytes)
+               ? bytes
+               : 0;
 }
 
 /* The asker's own container comes first, since it can use the freed blocks where they are. */
@@ -79,6 +84,25 @@ static bool choose_victim(struct eviction *eviction)
     return true;
 }
 
+static void describe_obstacle(struct eviction *eviction, const struct container *container,
+                              const struct object *victim, bool is_reading, uint64_t client)
+{
+    const struct member *member = container->member_at[shm_client_slot(client)];
+    struct shm_text *text = &eviction->obstacle;
+    *text = (struct shm_text){""};
+    if (!member)
+        return;
+    if (container->entry.terms.owner != eviction->job.container->entry.terms.owner)
+        shm_text_add(text, ". A client of another user keeps a cache from giving way");
+    else
+        shm_text_add(text,
+                     ". Client %" PRIu32
+                     " (pid %d) %s cache '%s', which cannot give way until that ends",
+                     member->id, member->pid,
+                     is_reading ? "holds a tensor from" : "is stopped in an update of",
+                     victim->handle.definition.name);
+}
+
 /* SHM_DESTROYED if the victim has gone. */
 static enum shm_status evict_some(struct eviction *eviction)
 {
@@ -95,6 +119,9 @@ static enum shm_status evict_some(struct eviction *eviction)
         status = victim->handle.kind->evict(&op, &victim->handle, &eviction->bytes_left);
     while (status == SHM_UNFINISHED && !loop_slice_is_over(&broker->loop));
     container_succeeded(container, status);
+    if (status == SHM_WAIT || status == SHM_BUSY)
+        describe_obstacle(eviction, container, victim, status == SHM_WAIT,
+                          status == SHM_WAIT ? op.detail : shm_lock_holder(op.busy));
     if (status == SHM_PAUSED)
         shm_pause_ask_for_turn(container->space.root);
     return status;
@@ -118,7 +145,10 @@ static enum task_progress step(struct task *task, struct answer *answer)
         if (now < eviction->give_up_at)
             return TASK_WAITING;
     }
-    return choose_victim(eviction) ? TASK_BUSY : TASK_DONE;
+    if (choose_victim(eviction))
+        return TASK_BUSY;
+    refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "%s", eviction->obstacle.text);
+    return TASK_DONE;
 }
 
 static void free_eviction(struct task *task)
@@ -140,11 +170,13 @@ int eviction_request(struct member *member, const struct shm_request *request,
                 .place = request->place,
                 .pool = request->pool},
     };
-    if (!eviction_could_gain(&planned.job) || !choose_victim(&planned))
-        return TSTAGE_OK;
+    bool was_offered = member->evictions_offered > 0;
+    member->evictions_offered -= was_offered;
+    if (!was_offered || !eviction_could_gain(&planned.job) || !choose_victim(&planned))
+        return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "%s", "");
     struct eviction *eviction = malloc(sizeof(*eviction));
     if (!eviction)
-        return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker is out of memory");
+        return refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, ". The broker is out of memory");
     *eviction = planned;
     task_begin(&eviction->task, &connection->broker->tasks, &connection->request, answer);
     return TSTAGE_OK;

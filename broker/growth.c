@@ -81,6 +81,9 @@ static void refuse_growth(const struct growth *growth, struct answer *answer)
         bytes + region_find(container, SHM_ROOT_REGION)->bytes >
         shm_min(terms->quota ? terms->quota : UINT64_MAX, container->broker->options.max_memory);
     answer->reply.bytes = eviction_could_gain(job);
+    struct member *member = growth->task.connection->member;
+    if (member && answer->reply.bytes)
+        member->evictions_offered++;
     if (shm_place_is_gpu(job->place)) {
         bytes = gpu_model_bytes(container, job->place, job->units, false) * SHM_GPU_SCALE;
         answer->reply.never_fits = !gpu_could_hold(container, job->place, job->units);

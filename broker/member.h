@@ -19,7 +19,8 @@ struct member {
     char command[16];
     int64_t attached_at;
     bool shut_down;
-    uint64_t newly_opened; /* by its latest open or create, unless it had that open already */
+    uint32_t evictions_offered; /* by refusals of its growth, and not yet asked for */
+    uint64_t newly_opened;      /* by its latest open or create, unless it had that open already */
     /* The indices of the objects that it has opened, so that its departure visits no others. */
     uint64_t opened[SHM_OBJECTS / 64];
     struct usage usage;

@@ -35,6 +35,7 @@ struct call {
     int refusal;
     bool may_evict; /* set with the refusal */
     bool may_wait_for_memory;
+    bool outlasts_close; /* it ends a hold that stays valid when the client is closed */
 
     struct shm_op op;
 };
@@ -49,6 +50,7 @@ static inline void call_init(struct call *call, tstage_client *client, tstage_ob
     call->started = 0;
     call->wait = NULL;
     call->may_wait_for_memory = false;
+    call->outlasts_close = false;
     shm_op_init(&call->op, &client->space,
                 object ? object->handle.definition.place : place_of(client->device));
 }

@@ -25,7 +25,7 @@ static int resolve(struct call *call, int64_t now)
     if (call->outcome == SHM_WAIT &&
         (shm_is_destroyed(&call->object->handle) || shm_load(&call->op.space->root->damaged)))
         return TSTAGE_OK;
-    if (atomic_load(&call->client->closed))
+    if (atomic_load(&call->client->closed) && !call->outlasts_close)
         return client_closed_error(call->client);
     if (call->outcome == SHM_BUSY)
         return await_lock(call, now);

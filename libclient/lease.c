@@ -40,6 +40,7 @@ HOT_PATH int tstage_lease_ack(tstage_lease **lease, int64_t timeout_ns)
     tstage_object *queue = (*lease)->queue;
     struct call call;
     call_init(&call, queue->client, queue, timeout_ns);
+    call.outlasts_close = true;
     int status = CALL_RUN(&call, shm_lease_ack(&call.op, &queue->handle, &(*lease)->shared));
     if (status == TSTAGE_OK) {
         lease_give_up(*lease);

@@ -75,8 +75,11 @@ static void *relay(void *argument)
     struct listener *listener = argument;
     struct descriptor *descriptor = listener->descriptor;
     while (!atomic_load(&listener->stopping)) {
-        if (shm_event_observe(listener->bell) == listener->seen) {
-            shm_event_sleep(listener->bell, listener->seen, SHM_NEVER);
+        int64_t signal_at = atomic_load(&listener->signal_at);
+        if (signal_at && shm_now() >= signal_at) {
+            atomic_store(&listener->signal_at, 0);
+        } else if (shm_event_observe(listener->bell) == listener->seen) {
+            shm_event_sleep(listener->bell, listener->seen, signal_at ? signal_at : SHM_NEVER);
             continue;
         }
         pthread_mutex_lock(&descriptor->guard);
@@ -99,6 +102,12 @@ int listener_start(struct listener *listener, struct descriptor *descriptor)
     if (status != TSTAGE_OK)
         listener->descriptor = NULL;
     return status;
+}
+
+void listener_signal_by(struct listener *listener, int64_t time)
+{
+    if (atomic_compare_exchange_strong(&listener->signal_at, &(int64_t){0}, time))
+        shm_event_notify(listener->bell);
 }
 
 void listener_free(struct listener *listener)

@@ -25,6 +25,7 @@ struct listener {
     size_t watches;
     struct descriptor *descriptor; /* NULL unless its thread runs */
     uint32_t seen;
+    _Atomic int64_t signal_at; /* 0, or when to signal even if the bell has not rung */
     _Atomic bool stopping;
     pthread_t thread;
     LIST_ENTRY(listener) link;
@@ -33,4 +34,6 @@ struct listener {
 int listener_create(tstage_client *client, struct listener **out);
 /* From now on, each ring of the bell signals the descriptor. It does nothing the second time. */
 int listener_start(struct listener *listener, struct descriptor *descriptor);
+/* Makes its thread signal the descriptor by then, and perhaps at once too. */
+void listener_signal_by(struct listener *listener, int64_t time);
 void listener_free(struct listener *listener);

@@ -6,6 +6,8 @@
 
 #include <shm/sweep.h>
 
+#include <stdio.h>
+
 #define LOCKED_MEMORY_GRACE (100 * SHM_MS)
 #define LOCKED_MEMORY_TRIES 16
 #define REFUSAL_REMEMBERED_FOR SHM_SECOND
@@ -139,9 +141,15 @@ static int grow(struct call *call, struct shm_want want)
 static int evict(struct call *call, struct shm_want want)
 {
     struct exchange exchange;
+    char refusal[sizeof(exchange.reply.error)];
+    snprintf(refusal, sizeof(refusal), "%s", tstage_last_error());
     int status = ask_for_memory(call, SHM_ASK_EVICT, want, &exchange);
     call->may_evict = false;
-    if (status != TSTAGE_OK || !exchange.reply.bytes)
+    if (status == TSTAGE_RESOURCE_EXHAUSTED) {
+        set_error("%s%s", refusal, tstage_last_error());
+        return TSTAGE_OK;
+    }
+    if (status != TSTAGE_OK)
         return status;
     struct shm_sweep result;
     call->next_thorough_sweep = 0;

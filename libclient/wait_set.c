@@ -8,11 +8,15 @@
 #include <poll.h>
 #include <stdlib.h>
 
+/* How often a source is polled while a stopped client holds its lock. */
+#define STALLED_POLL (50 * SHM_MS)
+
 struct tstage_wait_set {
     uint32_t generation;
     TAILQ_HEAD(watches, watch) watches;
     LIST_HEAD(, listener) listeners; /* one for each client */
     struct descriptor descriptor;
+    int64_t poll_again_at; /* for a sleep with no descriptor */
 };
 
 int tstage_wait_set_create(tstage_wait_set **out)
@@ -81,6 +85,18 @@ static void drop_watch(tstage_wait_set *set, struct watch *watch)
     drop_idle_listeners(set, false);
 }
 
+static int poll_watch(tstage_wait_set *set, struct watch *watch, bool arm, bool *ready)
+{
+    int status = watch_poll(watch, arm, ready);
+    if (watch->is_stalled) {
+        struct listener *listener = find_listener(set, watch->object->client);
+        set->poll_again_at = shm_now() + STALLED_POLL;
+        if (listener->descriptor)
+            listener_signal_by(listener, set->poll_again_at);
+    }
+    return status;
+}
+
 int tstage_wait_set_add(tstage_wait_set *set, uint64_t tag, const struct tstage_watch_opts *opts)
 {
     struct watch *watch;
@@ -110,7 +126,7 @@ int tstage_wait_set_add(tstage_wait_set *set, uint64_t tag, const struct tstage_
     bool ready = false;
     status = listener_start(listener, &set->descriptor);
     if (status == TSTAGE_OK)
-        status = watch_poll(watch, true, &ready);
+        status = poll_watch(set, watch, true, &ready);
     if (status != TSTAGE_OK)
         drop_watch(set, watch);
     else if (ready)
@@ -163,7 +179,7 @@ static int collect_ready(tstage_wait_set *set, bool arm, uint64_t *tags, size_t 
          watch && *count < room && status == TSTAGE_OK; watch = next) {
         next = TAILQ_NEXT(watch, link);
         bool ready = false;
-        status = watch_poll(watch, arm && *count == 0, &ready);
+        status = poll_watch(set, watch, arm && *count == 0, &ready);
         if (status == TSTAGE_OK && ready) {
             tags[(*count)++] = watch->tag;
             TAILQ_REMOVE(&set->watches, watch, link);
@@ -206,6 +222,7 @@ static int wait_for_any(tstage_wait_set *set, uint64_t *tags, size_t room, size_
         uint32_t seen = first ? shm_event_observe(first->bell) : 0;
         if (has_descriptor(set))
             descriptor_drain(&set->descriptor);
+        set->poll_again_at = deadline;
         int status = collect_ready(set, arm, tags, room, count);
         int64_t now = timeout_ns ? shm_now() : 0;
         if (status != TSTAGE_OK || *count > 0 || now >= deadline)
@@ -215,7 +232,8 @@ static int wait_for_any(tstage_wait_set *set, uint64_t *tags, size_t room, size_
         if (!has_one_bell)
             status = use_descriptor(set);
         if (status == TSTAGE_OK && arm)
-            status = has_one_bell ? sleep_on(&call, first->bell, seen, deadline, now)
+            status = has_one_bell ? sleep_on(&call, first->bell, seen,
+                                             shm_earlier(deadline, set->poll_again_at), now)
                                   : sleep_on_descriptor(set, deadline, now);
         if (status != TSTAGE_OK)
             return status;

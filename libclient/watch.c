@@ -79,14 +79,20 @@ static bool has_ended(const struct watch *watch)
                     : (atomic_load(&object->uses) & OBJECT_CLOSING) != 0);
 }
 
-static enum shm_status attempt_poll(struct call *call, const struct watch *watch, bool *waits)
+/* A lock is waited for once. While the same client keeps it, later polls give up at once. */
+static enum shm_status attempt_poll(struct call *call, struct watch *watch)
 {
     const struct shm_handle *object = &call->object->handle;
     enum shm_status status =
         object->kind->poll(&call->op, object, watch->binding ? watch->binding->reader : NULL,
                            watch->reason == SHM_WAIT_TUPLE ? NULL : &watch->call.key);
-    *waits = status == SHM_WAIT;
-    return *waits ? SHM_OK : status;
+    uint32_t stalled_by = atomic_load(&call->object->stalled_by);
+    if (stalled_by && status != SHM_BUSY)
+        atomic_store(&call->object->stalled_by, 0);
+    watch->is_stalled =
+        stalled_by && status == SHM_BUSY && shm_lock_holder(call->op.busy) == stalled_by;
+    watch->is_known_to_wait = status == SHM_WAIT;
+    return watch->is_stalled || watch->is_known_to_wait ? SHM_OK : status;
 }
 
 /* A poll that fails makes the source ready, so that the user's own call reports the cause. */
@@ -104,12 +110,14 @@ static int look(struct watch *watch, bool *ready)
         return TSTAGE_OK;
 
     struct call call;
-    bool waits = false;
     call_init(&call, watch->object->client, watch->object, 0);
-    int status = CALL_RUN(&call, attempt_poll(&call, watch, &waits));
+    int status = CALL_RUN(&call, attempt_poll(&call, watch));
+    if (status == TSTAGE_TIMEOUT && call.outcome == SHM_BUSY) {
+        atomic_store(&watch->object->stalled_by, shm_lock_holder(call.op.busy));
+        watch->is_stalled = true;
+    }
     watch->seen = count;
-    watch->is_known_to_wait = waits;
-    *ready = !waits;
+    *ready = !watch->is_known_to_wait && !watch->is_stalled;
     return status == TSTAGE_INTERRUPTED ? status : TSTAGE_OK;
 }
 

@@ -12,7 +12,8 @@ struct watch {
     enum shm_wait_reason reason;
     uint32_t seen; /* its event's count before the last poll; for room, at the last report */
     bool is_known_to_wait; /* for as long as that count stands */
-    struct call call;      /* holds its key and its entry among the waits */
+    bool is_stalled;  /* a stopped client hides the answer, and no bell will ring when it goes on */
+    struct call call; /* holds its key and its entry among the waits */
     TAILQ_ENTRY(watch) link;
 };
 

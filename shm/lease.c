@@ -126,12 +126,12 @@ SLOW_PATH enum shm_status shm_lease_find_returned(struct shm_op *op, const struc
 }
 
 /* The link is the trigger, because the broker follows it without the lock. */
-static SLOW_PATH enum shm_status add_records(struct shm_op *op, const struct shm_handle *queue,
-                                             struct shm_block *first)
+SLOW_PATH enum shm_status shm_leases_grow(struct shm_op *op, const struct shm_handle *queue)
 {
     struct cursor at = {0};
-    while (next_record(op, queue, &at))
-        at.passed = at.end;
+    struct shm_block *first = NULL;
+    for (; next_record(op, queue, &at); at.passed = at.end)
+        first = first ? first : at.block;
     if (op->fault != SHM_OK)
         return op->fault;
     if (at.end == MAX_LEASES)
@@ -179,7 +179,7 @@ enum shm_status shm_lease_find_free(struct shm_op *op, const struct shm_handle *
             shm_op_bad_reference(op, ref);
             return shm_fault(op);
         }
-        enum shm_status status = add_records(op, queue, lease->first_block);
+        enum shm_status status = shm_leases_grow(op, queue);
         if (status != SHM_OK)
             return status;
     }

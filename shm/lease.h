@@ -61,6 +61,10 @@ static inline void shm_notify_left(const struct shm_handle *queue)
         shm_notify(queue, &queue->shared->readable);
 }
 
+/* Adds free records, in a transaction of its own. The caller holds the `out` lock, or the `in` lock
+ * of a queue that has never had a tuple. */
+enum shm_status shm_leases_grow(struct shm_op *op, const struct shm_handle *queue);
+
 /* The caller of these four holds the `out` lock. */
 
 /* Finds the returned record at a position, oldest first. If there are too few, *found is NULL and

@@ -22,6 +22,7 @@ dpdk_ring_dep = declare_dependency(
 
 shm_sources = files(
   'alloc.c',
+  'cache/bind.c',
   'cache/cache.c',
   'cache/check.c',
   'cache/entry.c',

@@ -58,8 +58,12 @@ static enum shm_status begin_ring(struct shm_op *op, const struct shm_handle *qu
 static SLOW_PATH enum shm_status find_slots(struct shm_op *op, const struct shm_handle *queue)
 {
     struct shm_side *in = &queue->shared->in;
-    if (!shm_load(&in->queue.ring))
-        return begin_ring(op, queue, NULL);
+    if (!shm_load(&in->queue.ring)) {
+        /* With some records in hand, leases can drain a queue that has taken all the memory. */
+        enum shm_status status =
+            shm_load(&queue->shared->leases) ? SHM_OK : shm_leases_grow(op, queue);
+        return status == SHM_OK ? begin_ring(op, queue, NULL) : status;
+    }
     struct shm_ring ring;
     enum shm_status status = shm_ring_at(op, shm_load(&in->queue.ring), &ring);
     if (status != SHM_OK)

@@ -465,7 +465,8 @@ TSTAGE_API void tstage_iterator_release(tstage_iterator *iterator);
  * A wait set watches several sources, of any clients, and says which are ready. It takes nothing,
  * so another consumer may still come first: follow it with a call whose timeout is 0. A source is
  * also ready if that call would fail at once, as when it has ended or been destroyed or closed.
- * Only one thread at a time may use a set. */
+ * One in which a stopped client is in mid-update is not ready. Only one thread at a time may use a
+ * set. */
 
 enum tstage_interest {
     /* A queue, map or iterator has a tuple to take; a snapshot has a version newer than the last

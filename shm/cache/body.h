@@ -14,6 +14,7 @@
 #define SHM_SHARDS 256
 #define SHM_CLAIMS 1024
 #define SHM_COUNTERS 256
+#define SHM_CONTENTS_WORDS (sizeof(struct shm_contents) / sizeof(shm_word))
 
 /* What an entry counts for besides its own bytes: its place in a shard that is half full. */
 #define SHM_INDEX_BYTES 32
@@ -40,7 +41,8 @@ struct shm_cache {
     shm_word older_garbage; /* dropped in the one before */
     shm_word evicted;       /* entries */
     shm_word hits_at_clear, misses_at_clear;
-    shm_word contents[sizeof(struct shm_contents) / sizeof(shm_word)];
+    shm_word contents[SHM_CONTENTS_WORDS];
+    shm_word replacing;        /* set while a client may be changing `contents` */
     struct shm_slot_set bound; /* the clients that rely on `contents` */
 
     /* Written without the lock. */
@@ -145,18 +147,30 @@ enum shm_status shm_slab_remove(struct shm_op *op, const struct shm_handle *cach
 /* Fails if the cache is destroyed or the container damaged. */
 enum shm_status shm_cache_pin(struct shm_op *op, const struct shm_handle *cache,
                               struct shm_pin *pin);
-void shm_cache_forget_pins(const struct shm_handle *cache, uint32_t client);
+/* The count of the client in this slot. */
+shm_word *shm_cache_pins(const struct shm_handle *cache, uint32_t slot);
 bool shm_cache_is_pinned(struct shm_op *op, const struct shm_handle *cache);
 /* Steps that put a chain of blocks, from the one at `first` to `last`, among the garbage. */
 void shm_garbage_add(struct shm_op *op, const struct shm_handle *cache, shm_ref first,
                      struct shm_block *last);
-/* Under the lock, with an empty journal. SHM_WAIT if readers keep some of it. */
+/* Under the lock, with an empty journal. SHM_WAIT: the reader in slot op->detail keeps some. */
 enum shm_status shm_garbage_free(struct shm_op *op, const struct shm_handle *cache,
                                  int64_t *budget);
 enum shm_status shm_cache_tidy(struct shm_op *op, const struct shm_handle *cache, int64_t *budget);
 
-/* ---- read.c, check.c ---- */
+/* ---- cache.c ---- */
 
+/* Clears, as the last steps of a transaction. */
+enum shm_status shm_cache_start_afresh(struct shm_op *op, const struct shm_handle *cache);
+/* Ends an update that may have made garbage. What cannot be freed now is left to later updates and
+ * to the broker. */
+enum shm_status shm_cache_end_update(struct shm_op *op, const struct shm_handle *cache,
+                                     enum shm_status status);
+
+/* ---- bind.c, read.c, check.c ---- */
+
+/* Empty unless it is fit to be shown. */
+struct shm_contents shm_cache_contents(const struct shm_handle *cache);
 void shm_cache_forget_claims(const struct shm_handle *cache, uint32_t client);
 /* Since the cache was created. */
 void shm_cache_sum_counters(const struct shm_handle *cache, uint64_t *hits, uint64_t *misses);

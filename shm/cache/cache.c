@@ -7,10 +7,8 @@
 /* How long a cache admits nothing after the broker had no memory for it. */
 #define REST_AFTER_REFUSAL (5 * SHM_SECOND)
 
-#define CONTENTS_WORDS (sizeof(struct shm_contents) / sizeof(shm_word))
-
 /* The longest update is a bind, which stores the contents' text and clears. */
-SHM_TXN_FITS(CONTENTS_WORDS + 16, 1);
+SHM_TXN_FITS(SHM_CONTENTS_WORDS + 16, 1);
 
 static void set_full(const struct shm_handle *cache, bool full)
 {
@@ -42,10 +40,8 @@ static void reopen(const struct shm_handle *cache)
     set_full(cache, false);
 }
 
-/* Ends an update that may have made garbage. What cannot be freed now is left to later updates and
- * to the broker. */
-static enum shm_status end_update(struct shm_op *op, const struct shm_handle *cache,
-                                  enum shm_status status)
+enum shm_status shm_cache_end_update(struct shm_op *op, const struct shm_handle *cache,
+                                     enum shm_status status)
 {
     status = shm_txn_end(op, status);
     if (status == SHM_OK)
@@ -84,7 +80,8 @@ enum shm_status shm_cache_put(struct shm_op *op, const struct shm_handle *cache,
                               enum tstage_cache_outcome *outcome)
 {
     enum shm_status status = shm_update_begin(op, cache, &cache->shared->in);
-    return status == SHM_OK ? end_update(op, cache, put(op, cache, key, entry, outcome)) : status;
+    return status == SHM_OK ? shm_cache_end_update(op, cache, put(op, cache, key, entry, outcome))
+                            : status;
 }
 
 static enum shm_status remove_entry(struct shm_op *op, const struct shm_handle *cache,
@@ -113,7 +110,7 @@ enum shm_status shm_cache_discard(struct shm_op *op, const struct shm_handle *ca
         status = remove_entry(op, cache, &place, &entry);
         reopen(cache);
     }
-    return end_update(op, cache, status);
+    return shm_cache_end_update(op, cache, status);
 }
 
 /* The slabs and the directory become garbage as they are, so this takes no longer for a large
@@ -141,7 +138,7 @@ static enum shm_status drop_all(struct shm_op *op, const struct shm_handle *cach
     return SHM_OK;
 }
 
-static enum shm_status start_afresh(struct shm_op *op, const struct shm_handle *cache)
+enum shm_status shm_cache_start_afresh(struct shm_op *op, const struct shm_handle *cache)
 {
     struct shm_cache *body = shm_cache_body(cache);
     uint64_t hits, misses;
@@ -156,56 +153,13 @@ static enum shm_status start_afresh(struct shm_op *op, const struct shm_handle *
 static enum shm_status clear(struct shm_op *op, const struct shm_handle *cache)
 {
     enum shm_status status = shm_update_begin(op, cache, &cache->shared->in);
-    return status == SHM_OK ? end_update(op, cache, start_afresh(op, cache)) : status;
-}
-
-/* Empty unless it is fit to be shown. */
-static struct shm_contents contents_of(const struct shm_handle *cache)
-{
-    struct shm_contents contents;
-    for (size_t i = 0; i < CONTENTS_WORDS; i++)
-        memcpy(contents.text + i * sizeof(shm_word),
-               &(uint64_t){shm_load(&shm_cache_body(cache)->contents[i])}, sizeof(shm_word));
-    contents.text[TSTAGE_MAX_NAME] = '\0';
-    return shm_name_problem(contents.text, TSTAGE_MAX_NAME) ? (struct shm_contents){""} : contents;
-}
-
-static uint32_t another_bound_client(const struct shm_handle *cache, uint32_t client)
-{
-    for (uint32_t slot = 1; slot < SHM_SLOTS; slot++) {
-        uint32_t id = (uint32_t)shm_load(&cache->root->slots[slot].id);
-        if (id && id != client && shm_set_has(&shm_cache_body(cache)->bound, slot))
-            return id;
-    }
-    return 0;
-}
-
-enum shm_status shm_cache_bind(struct shm_op *op, const struct shm_handle *cache,
-                               const struct shm_contents *contents, uint32_t *rival,
-                               struct shm_contents *rival_contents)
-{
-    struct shm_cache *body = shm_cache_body(cache);
-    enum shm_status status = shm_update_begin(op, cache, &body->object.in);
-    if (status != SHM_OK)
-        return status;
-    *rival_contents = contents_of(cache);
-    bool differs = strcmp(rival_contents->text, contents->text) != 0;
-    *rival = differs ? another_bound_client(cache, op->space->client) : 0;
-    if (differs && !*rival) {
-        for (size_t i = 0; i < CONTENTS_WORDS; i++) {
-            uint64_t word;
-            memcpy(&word, contents->text + i * sizeof(word), sizeof(word));
-            shm_object_set(op, cache, &body->contents[i], word);
-        }
-        status = start_afresh(op, cache);
-    }
-    if (status == SHM_OK && !*rival)
-        shm_set_add(&body->bound, shm_client_slot(op->space->client));
-    return end_update(op, cache, status);
+    return status == SHM_OK ? shm_cache_end_update(op, cache, shm_cache_start_afresh(op, cache))
+                            : status;
 }
 
 /* Takes the next entry of the newest slab out of the index, if it is still there. */
-static enum shm_status evict_one(struct shm_op *op, const struct shm_handle *cache, uint64_t *bytes)
+static enum shm_status evict_one(struct shm_op *op, const struct shm_handle *cache, uint64_t *bytes,
+                                 int64_t *budget)
 {
     struct shm_cache *body = shm_cache_body(cache);
     shm_ref newest = shm_load(&body->newest_slab);
@@ -224,6 +178,7 @@ static enum shm_status evict_one(struct shm_op *op, const struct shm_handle *cac
     if (status != SHM_OK || key.size > TSTAGE_MAX_KEY)
         return status != SHM_OK ? status : shm_damaged(op);
     shm_txn_set(op, &block.block->self, &slab->evicted_up_to, offset + entry.bytes);
+    *budget -= key.size / SHM_UNIT;
     key = shm_key_of(key.bytes, key.size);
     status = shm_index_find(op, cache, &key, &found, &entry);
     if (status != SHM_OK || found.ref != ref)
@@ -248,9 +203,10 @@ static enum shm_status evict_locked(struct shm_op *op, const struct shm_handle *
     }
     shm_cache_lacks_memory(cache);
     enum shm_status status = SHM_OK;
-    for (int i = 0; i < SHM_STRETCH && status == SHM_OK && *bytes > 0; i++) {
+    for (int64_t budget = SHM_STRETCH; budget > 0 && status == SHM_OK && *bytes > 0; budget--) {
         bool is_empty = !shm_load(&body->newest_slab);
-        status = shm_txn_end(op, is_empty ? drop_all(op, cache) : evict_one(op, cache, bytes));
+        status =
+            shm_txn_end(op, is_empty ? drop_all(op, cache) : evict_one(op, cache, bytes, &budget));
         SHM_CRASH_POINT("cache.evicted");
         *bytes = is_empty ? 0 : *bytes;
     }
@@ -273,7 +229,7 @@ static void close_cache(const struct shm_handle *cache, uint32_t client)
 static void recover(struct shm_op *op, const struct shm_handle *cache, uint32_t client)
 {
     (void)op;
-    shm_cache_forget_pins(cache, client);
+    shm_store_release(shm_cache_pins(cache, shm_client_slot(client)), 0);
     close_cache(cache, client);
 }
 
@@ -301,7 +257,7 @@ static void report(struct shm_op *op, const struct shm_handle *cache, struct shm
             shm_report_count(info.hits), "misses", shm_report_count(info.misses), "entry_bytes",
             shm_report_count(info.nbytes), "evicted",
             shm_report_count(shm_load(&shm_cache_body(cache)->evicted)), "full", info.full != 0,
-            "contents", contents_of(cache).text);
+            "contents", shm_cache_contents(cache).text);
 }
 
 const struct shm_kind shm_cache_kind = {

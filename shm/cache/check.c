@@ -97,6 +97,31 @@ static bool check_chain(struct shm_tally *tally, const shm_word *first, struct s
     return true;
 }
 
+static bool has_part(const struct shm_handle *cache, uint32_t slot)
+{
+    return shm_load_acquire(shm_cache_pins(cache, slot)) ||
+           shm_set_has(&shm_cache_body(cache)->bound, slot);
+}
+
+/* Each is read again, in case its client let go and left between the two loads. */
+static bool check_clients(struct shm_tally *tally)
+{
+    const struct shm_handle *cache = tally->object;
+    bool sound = true;
+    for (uint32_t slot = 0; slot < SHM_SLOTS; slot++)
+        sound &= !has_part(cache, slot) || shm_load_acquire(&cache->root->slots[slot].id) ||
+                 !has_part(cache, slot);
+    for (uint32_t i = 0; i < SHM_CLAIMS; i++) {
+        const shm_word *word = &shm_cache_body(cache)->claims[i];
+        uint64_t claim = shm_load_acquire(word);
+        sound &= !claim || shm_client_is_known(cache->root, claim & SHM_CLIENT_MASK) ||
+                 shm_load(word) != claim;
+    }
+    tally->steps -= SHM_SLOTS / 16;
+    return shm_expect(tally, sound, "it is pinned, claimed or bound by a client that is gone",
+                      cache->ref);
+}
+
 bool shm_cache_check(struct shm_tally *tally)
 {
     const struct shm_cache *body = shm_cache_body(tally->object);
@@ -118,6 +143,7 @@ bool shm_cache_check(struct shm_tally *tally)
         if (!check_chain(tally, chains[tally->part - SLABS], seen))
             return false;
     tally->sums.blocks += ref != 0;
-    return shm_expect(tally, tally->disturbed || seen->tuples == tally->sums.tuples,
+    return check_clients(tally) &&
+           shm_expect(tally, tally->disturbed || seen->tuples == tally->sums.tuples,
                       "its slabs miscount their entries", tally->object->ref);
 }

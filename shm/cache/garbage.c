@@ -11,9 +11,8 @@
 #define PIN_LINES (SHM_SLOTS / PINS_IN_A_LINE)
 
 /* Neighbouring slots are on different cache lines. */
-static shm_word *pins_of(const struct shm_handle *cache, uint32_t client)
+shm_word *shm_cache_pins(const struct shm_handle *cache, uint32_t slot)
 {
-    uint32_t slot = shm_client_slot(client);
     return &shm_cache_body(cache)->pins[slot % PIN_LINES * PINS_IN_A_LINE + slot / PIN_LINES];
 }
 
@@ -28,7 +27,7 @@ enum shm_status shm_cache_pin(struct shm_op *op, const struct shm_handle *cache,
     const shm_word *epoch = &shm_cache_body(cache)->epoch;
     if (RARELY(shm_load(&cache->root->damaged)))
         return shm_damaged(op);
-    pin->count = pins_of(cache, op->space->client);
+    pin->count = shm_cache_pins(cache, shm_client_slot(op->space->client));
     for (;;) {
         pin->unit = unit_of(shm_load(epoch));
         /* [pin] Either whoever frees sees this count, or we see the epoch's end or the destroy. */
@@ -43,30 +42,26 @@ enum shm_status shm_cache_pin(struct shm_op *op, const struct shm_handle *cache,
     }
 }
 
-void shm_cache_forget_pins(const struct shm_handle *cache, uint32_t client)
+/* The slot of a client that has any of these bits in its count, or SHM_SLOTS. */
+static uint32_t find_pin(const struct shm_handle *cache, uint64_t bits)
 {
-    shm_store_release(pins_of(cache, client), 0);
-}
-
-static uint64_t all_pins(const struct shm_handle *cache)
-{
-    uint64_t pins = 0;
     for (uint32_t i = 0; i < SHM_SLOTS; i++)
-        pins |= shm_load_in_order(&shm_cache_body(cache)->pins[i]);
-    return pins;
+        if (shm_load_in_order(&shm_cache_body(cache)->pins[i]) & bits)
+            return i % PINS_IN_A_LINE * PIN_LINES + i / PINS_IN_A_LINE;
+    return SHM_SLOTS;
 }
 
 bool shm_cache_is_pinned(struct shm_op *op, const struct shm_handle *cache)
 {
     (void)op;
-    return all_pins(cache) != 0;
+    return find_pin(cache, UINT64_MAX) < SHM_SLOTS;
 }
 
-static bool last_epoch_is_pinned(const struct shm_handle *cache)
+static uint32_t last_epochs_reader(const struct shm_handle *cache)
 {
     /* [pin] A read-modify-write, which orders the epoch's end before the loads of the counts. */
     uint64_t epoch = shm_fetch_add(&shm_cache_body(cache)->epoch, 0);
-    return all_pins(cache) & unit_of(epoch - 1) * UINT32_MAX;
+    return find_pin(cache, unit_of(epoch - 1) * UINT32_MAX);
 }
 
 void shm_garbage_add(struct shm_op *op, const struct shm_handle *cache, shm_ref first,
@@ -127,8 +122,9 @@ enum shm_status shm_garbage_free(struct shm_op *op, const struct shm_handle *cac
     while (shm_load(&body->older_garbage) || shm_load(&body->garbage)) {
         if (!shm_load(&body->older_garbage))
             end_epoch(op, cache);
-        if (last_epoch_is_pinned(cache))
-            return SHM_WAIT;
+        uint32_t reader = last_epochs_reader(cache);
+        if (reader < SHM_SLOTS)
+            return shm_refuse(op, SHM_WAIT, reader);
         while (shm_load(&body->older_garbage)) {
             enum shm_status status =
                 *budget > 0 ? free_first(op, cache, budget) : shm_unfinished(op, 0);

@@ -225,6 +225,8 @@ static void a_held_tensor_outlives_a_clear_an_eviction_and_a_destroy(void)
     int64_t last = fill(cache, 100000) - 1;
     tstage_tensor *held = get(cache, last);
     CU_ASSERT(allocate(client, 24 * MIB) == TSTAGE_RESOURCE_EXHAUSTED);
+    CU_ASSERT(strstr(tstage_last_error(), "--max-memory") &&
+              strstr(tstage_last_error(), "holds a tensor from cache 'c'"));
     MUST(tstage_object_clear(cache, 0));
     fill(cache, 100000);
     MUST(tstage_object_destroy(cache));

@@ -105,6 +105,28 @@ static void a_finished_queue_ends_only_when_no_lease_is_out(void)
     check_and_disconnect();
 }
 
+static void leases_drain_a_queue_that_has_taken_all_the_memory(void)
+{
+    tstage_object *queue;
+    tstage_tensor *tensor;
+    tstage_lease *lease;
+    connect_to_broker_of("4M");
+    MUST(tstage_queue_open(client, "q", OF_SCALARS(), &queue));
+    int64_t put = 0, drained = 0;
+    for (int status = TSTAGE_OK; status == TSTAGE_OK; put += status == TSTAGE_OK) {
+        MUST(tstage_tensor_wrap(client, &scalar_spec, &put, NULL, &tensor));
+        status = tstage_queue_put(queue, &tensor, 1, 0);
+        tstage_tensor_release(tensor);
+    }
+    while (tstage_queue_lease(queue, &tensor, 1, 0, &lease) == TSTAGE_OK) {
+        REQUIRE(value_of(tensor) == drained++);
+        MUST(tstage_lease_ack(&lease, 0));
+    }
+    CU_ASSERT(put > 1000 && drained == put);
+    tstage_object_close(queue);
+    check_and_disconnect();
+}
+
 static void leases_are_limited_and_outlive_their_queue(void)
 {
     enum {
@@ -138,6 +160,7 @@ static void leases_are_limited_and_outlive_their_queue(void)
 const struct test_case test_cases[] = {
     CASE(leases_agree_with_a_model),
     CASE(a_finished_queue_ends_only_when_no_lease_is_out),
+    CASE(leases_drain_a_queue_that_has_taken_all_the_memory),
     CASE(leases_are_limited_and_outlive_their_queue),
     {0},
 };

@@ -44,7 +44,8 @@ struct shm_kind {
      * without a lock, so that they cannot be collected yet. */
     bool (*is_in_use)(struct shm_op *op, const struct shm_handle *object);
     /* Drops some contents that can be made again, and takes their size off *bytes. SHM_UNFINISHED
-     * until that is 0 or nothing is left, and they have been freed. SHM_WAIT: readers hold them. */
+     * until that is 0 or nothing is left, and they have been freed. SHM_WAIT: the client in slot
+     * op->detail holds them. */
     enum shm_status (*evict)(struct shm_op *op, const struct shm_handle *object, uint64_t *bytes);
     /* Ends the part of a client that has closed or died. Takes no lock, and is safe to repeat. */
     void (*withdraw)(const struct shm_handle *object, uint32_t client);
