@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -83,3 +84,30 @@ def reserve():
 
     with contextlib.ExitStack() as afterwards:
         yield add
+
+
+@pytest.fixture
+def in_small_cgroup():
+    """The words that run a command in a child of our memory cgroup that is limited to 128 MiB."""
+    lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
+    paths = {controller: path for _, controller, path in lines}
+    version_1 = "memory" in paths
+    parent = (
+        f"/sys/fs/cgroup/memory{paths['memory']}" if version_1 else f"/sys/fs/cgroup{paths['']}"
+    )
+    folder = Path(parent, f"tstage-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+    except OSError as error:
+        pytest.skip(f"no cgroup can be made here: {error}")
+    try:
+        limit = folder / ("memory.limit_in_bytes" if version_1 else "memory.max")
+        if not limit.exists():
+            pytest.skip("our cgroup does not hand the memory controller to its children")
+        limit.write_text(str(128 * MIB))
+        yield ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', folder]
+        events = (folder / ("memory.oom_control" if version_1 else "memory.events")).read_text()
+        assert re.search("^oom_kill 0$", events, re.M)
+    finally:
+        until(lambda: not (folder / "cgroup.procs").read_text())
+        folder.rmdir()

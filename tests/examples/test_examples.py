@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 TRAIN = [sys.executable, Path(__file__).parents[2] / "examples/train.py"]
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
@@ -157,3 +158,14 @@ def test_the_c_example_passes_five_batches():
     done = run(Path(os.environ["TSTAGE_BUILD"], "examples/queue"))
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == [f"got a batch whose sum is {n}000" for n in range(1, 6)]
+
+
+def test_the_cache_example_decodes_each_picture_once(tmp_path):
+    for number in range(4):
+        (tmp_path / f"class {number % 2}").mkdir(exist_ok=True)
+        Image.new("RGB", (300, 260)).save(tmp_path / f"class {number % 2}" / f"{number}.JPG")
+    done = run(sys.executable, TRAIN[1].with_name("cache.py"), tmp_path)
+    assert done.returncode == 0, done.stderr
+    last_epochs = re.findall(r"^(\w+), epoch 3: .*\((hits=\d+, misses=\d+)", done.stdout, re.M)
+    assert "datasets" in dict(last_epochs)
+    assert {counts for _, counts in last_epochs} == {"hits=8, misses=4"}

@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 
 import pytest
 from support.pages import MIB
@@ -90,33 +89,6 @@ def test_a_quota_stops_its_own_container_alone(broker, client):
         assert 10 <= len(held) < 16 and limited.status()["bytes_mapped"] <= 16 * MIB
         assert "its quota is 16 MiB" in refusal
         assert client.empty(40 * MIB, "uint8").nbytes == 40 * MIB
-
-
-@pytest.fixture
-def in_small_cgroup():
-    """The words that run a command in a child of our memory cgroup that is limited to 128 MiB."""
-    lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
-    paths = {controller: path for _, controller, path in lines}
-    version_1 = "memory" in paths
-    parent = (
-        f"/sys/fs/cgroup/memory{paths['memory']}" if version_1 else f"/sys/fs/cgroup{paths['']}"
-    )
-    folder = Path(parent, f"tstage-test-{os.getpid()}")
-    try:
-        folder.mkdir()
-    except OSError as error:
-        pytest.skip(f"no cgroup can be made here: {error}")
-    try:
-        limit = folder / ("memory.limit_in_bytes" if version_1 else "memory.max")
-        if not limit.exists():
-            pytest.skip("our cgroup does not hand the memory controller to its children")
-        limit.write_text(str(128 * MIB))
-        yield ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', folder]
-        events = (folder / ("memory.oom_control" if version_1 else "memory.events")).read_text()
-        assert re.search("^oom_kill 0$", events, re.M)
-    finally:
-        until(lambda: not (folder / "cgroup.procs").read_text())
-        folder.rmdir()
 
 
 @pytest.mark.parametrize("pages", ["auto", "normal"])

@@ -14,3 +14,9 @@ def client(client, broker):
 def peer(client, peer):
     """Peers are killed before that check."""
     return peer
+
+
+@pytest.fixture
+def served(client, monkeypatch):
+    """Makes the test's broker the one that classes without a client find."""
+    monkeypatch.setenv("TSTAGE_SOCKET", client.socket)

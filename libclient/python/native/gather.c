@@ -1,4 +1,4 @@
-/* Fills one tensor from many places in one call, which is how the DataLoader builds a batch. */
+/* Fills one buffer from many places in one call: a loader's batch, or a cache's entry. */
 #include "native.h"
 
 static int write_bytes(struct tensor *target, uint64_t offset, const void *data, int64_t size)
@@ -14,17 +14,27 @@ static int write_bytes(struct tensor *target, uint64_t offset, const void *data,
 
 /* A piece is (offset, source, size). Its source is bytes, or an address that the caller vouches
  * for: for a small torch tensor, a DLPack export would cost more than the copy. */
-static int write_piece(struct tensor *target, PyObject *piece)
-{
+struct piece {
     unsigned long long offset;
-    PyObject *source;
+    const void *data;
     long long size;
-    if (!PyArg_ParseTuple(piece, "KOL", &offset, &source, &size))
+};
+
+static int parse_piece(PyObject *fields, struct piece *piece)
+{
+    PyObject *source;
+    if (!PyArg_ParseTuple(fields, "KOL", &piece->offset, &source, &piece->size))
         return -1;
-    const void *data = PyBytes_Check(source) ? PyBytes_AsString(source) : PyLong_AsVoidPtr(source);
-    if (!data && PyErr_Occurred())
+    piece->data = PyBytes_Check(source) ? PyBytes_AsString(source) : PyLong_AsVoidPtr(source);
+    return !piece->data && PyErr_Occurred() ? -1 : 0;
+}
+
+static int write_piece(struct tensor *target, PyObject *fields)
+{
+    struct piece piece;
+    if (parse_piece(fields, &piece) < 0)
         return -1;
-    return write_bytes(target, offset, data, size);
+    return write_bytes(target, piece.offset, piece.data, piece.size);
 }
 
 PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args)
@@ -42,4 +52,35 @@ PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args)
     }
     tensor_leave((struct tensor *)target);
     return none_unless_failed(result);
+}
+
+/* The pieces come in order, and the gaps between them are zeroed. */
+static int join_into(char *target, size_t size, PyObject *pieces)
+{
+    size_t end = 0;
+    for (Py_ssize_t i = 0; i < PyList_Size(pieces); i++) {
+        struct piece piece;
+        if (parse_piece(PyList_GetItem(pieces, i), &piece) < 0)
+            return -1;
+        if (!piece.data || piece.offset < end || piece.offset > size ||
+            (size_t)piece.size > size - piece.offset)
+            return INVALID("piece %zd is out of place in %zu bytes", i, size);
+        memset(target + end, 0, piece.offset - end);
+        memcpy(target + piece.offset, piece.data, (size_t)piece.size);
+        end = piece.offset + (size_t)piece.size;
+    }
+    memset(target + end, 0, size - end);
+    return 0;
+}
+
+PyObject *join(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_ssize_t size;
+    PyObject *pieces;
+    if (!PyArg_ParseTuple(args, "nO!", &size, &PyList_Type, &pieces))
+        return NULL;
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, size);
+    if (bytes && join_into(PyBytes_AsString(bytes), (size_t)size, pieces) < 0)
+        Py_CLEAR(bytes);
+    return bytes;
 }

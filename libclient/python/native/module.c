@@ -66,6 +66,7 @@ static PyObject *module_placement(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyMethodDef module_functions[] = {
     {"gather", gather, METH_VARARGS, NULL},
+    {"join", join, METH_VARARGS, NULL},
     {"parse_integer", module_parse_integer, METH_VARARGS, NULL},
     {"parse_size", module_parse_size, METH_O, NULL},
     {"parse_timeout", module_parse_timeout, METH_O, NULL},
@@ -96,7 +97,7 @@ static int add_types(PyObject *module)
         {&map_spec, &object_type, NULL},        {&queue_spec, &object_type, NULL},
         {&feed_spec, &object_type, NULL},       {&mutex_spec, &object_type, NULL},
         {&snapshot_spec, &object_type, NULL},   {&lease_spec, NULL, &lease_type},
-        {&wait_set_spec, NULL, NULL},
+        {&wait_set_spec, NULL, NULL},           {&cache_spec, &object_type, NULL},
     };
     for (size_t i = 0; i < sizeof(types) / sizeof(types[0]); i++) {
         PyObject *base = types[i].base ? (PyObject *)*types[i].base : NULL;

@@ -292,9 +292,9 @@ PyObject *lock_take(PyObject *origin, tstage_lock *handle);
 PyObject *broker_start(PyObject *module, PyObject *args);
 PyObject *broker_stop(PyObject *module, PyObject *capsule);
 
-/* ---- lease.c, snapshot.c, wait_set.c ---- */
+/* ---- cache.c, lease.c, snapshot.c, wait_set.c ---- */
 
-extern PyType_Spec lease_spec, snapshot_spec, wait_set_spec;
+extern PyType_Spec cache_spec, lease_spec, snapshot_spec, wait_set_spec;
 extern PyTypeObject *lease_type;
 
 PyObject *queue_lease(struct resource *queue, PyObject *const *args, Py_ssize_t nargs,
@@ -303,6 +303,7 @@ PyObject *queue_lease(struct resource *queue, PyObject *const *args, Py_ssize_t 
 /* ---- gather.c ---- */
 
 PyObject *gather(PyObject *module, PyObject *args);
+PyObject *join(PyObject *module, PyObject *args);
 
 /* ---- private_copy.c ---- */
 

@@ -37,7 +37,7 @@ static PyObject *copy_into(PyObject *storage, const Py_buffer *source)
 PyObject *private_copy(PyObject *Py_UNUSED(module), PyObject *source)
 {
     Py_buffer buffer;
-    if (PyObject_GetBuffer(source, &buffer, PyBUF_FORMAT) < 0)
+    if (PyObject_GetBuffer(source, &buffer, PyBUF_ND | PyBUF_FORMAT) < 0)
         return NULL;
     PyObject *storage = PyByteArray_FromStringAndSize(NULL, buffer.len + ALIGNMENT);
     PyObject *copy = storage ? copy_into(storage, &buffer) : NULL;

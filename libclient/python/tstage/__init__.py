@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from tstage import _native
 from tstage._broker import Broker
+from tstage._cached import CachedDataset, cached
 from tstage._client import Client, connect
 from tstage._errors import (
     AlreadyExists,
@@ -22,7 +23,7 @@ from tstage._errors import (
     Unavailable,
 )
 from tstage._native import Lease, Lock, Tensor
-from tstage._objects import Feed, Iterator, Map, Mutex, Queue
+from tstage._objects import Cache, Feed, Iterator, Map, Mutex, Queue
 from tstage._shared_list import SharedList
 from tstage._snapshot import Snapshot
 from tstage._waiting import wait
@@ -32,6 +33,8 @@ __version__: str = _native.VERSION
 __all__ = [
     "AlreadyExists",
     "Broker",
+    "Cache",
+    "CachedDataset",
     "Client",
     "ColocationError",
     "DataLoss",
@@ -54,6 +57,7 @@ __all__ = [
     "Tensor",
     "Timeout",
     "Unavailable",
+    "cached",
     "connect",
     "wait",
 ]

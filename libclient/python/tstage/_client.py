@@ -23,7 +23,7 @@ from tstage._definition import (
 )
 from tstage._errors import AlreadyExists, InvalidArgument
 from tstage._native import Tensor
-from tstage._objects import Feed, Iterator, Map, Mutex, Queue
+from tstage._objects import Cache, Feed, Iterator, Map, Mutex, Queue
 from tstage._snapshot import Snapshot, open_snapshot
 
 _Arguments = ParamSpec("_Arguments")
@@ -146,6 +146,29 @@ class Client(_native.Client):
             capacity=0 if capacity == _DEFAULT_FEED_CAPACITY else capacity,
         )
         return Feed._new(self, name, definition)
+
+    @_holds_to_given_options
+    def cache(
+        self,
+        name: str,
+        dtypes: Sequence[DTypeLike] | None = None,
+        *,
+        shapes: Sequence[DeclaredShape] | None = None,
+        memory_limit: SizeLike | None = None,
+        ephemeral: bool = False,
+        device: str | None = None,
+        colocate_with: Placed | None = None,
+        colocation: Colocation = "strict",
+    ) -> Cache:
+        """Create or open a cache, which admits tuples until it is full and then keeps those.
+
+        With no `memory_limit` it takes what the broker can spare.
+        """
+        components = components_of(dtypes, shapes)
+        definition = define(
+            components, ephemeral, device, colocate_with, colocation, memory_limit=memory_limit
+        )
+        return Cache._new(self, name, definition)
 
     @_holds_to_given_options
     def mutex(
@@ -287,7 +310,7 @@ _unpickled_clients: weakref.WeakValueDictionary[tuple[str, str, str], Client] = 
 )
 
 
-def _shared_client(socket: str, container: str, device: str) -> Client:
+def _shared_client(socket: str, container: str, device: str, timeout: float = 5) -> Client:
     """This process's client for a pickled reference.
 
     Takes no lock, which a fork could inherit held: threads that race only connect once too often.
@@ -295,5 +318,6 @@ def _shared_client(socket: str, container: str, device: str) -> Client:
     key = (socket, container, device)
     client = _unpickled_clients.get(key)
     if client is None or client.closed:
-        client = _unpickled_clients[key] = connect(socket, container=container, device=device)
+        client = connect(socket, container=container, device=device, timeout=timeout)
+        _unpickled_clients[key] = client
     return client

@@ -5,7 +5,7 @@ Their plain calls are in the extension. Their descriptions and their asyncio cal
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn, Self, SupportsIndex
+from typing import Any, Literal, NamedTuple, NoReturn, Self, SupportsIndex
 
 from tstage import _native
 from tstage._definition import Colocation, Definition
@@ -197,6 +197,32 @@ class Feed(_native.Feed, _Stream):
     def slow(self) -> Literal["block", "skip"]:
         """Whether a slow reader holds producers back or loses its oldest tuple."""
         return self._definition.slow
+
+
+class CacheInfo(NamedTuple):
+    """A cache's counts, over all processes."""
+
+    hits: int
+    misses: int
+    entries: int
+    nbytes: int
+    full: bool
+
+
+class Cache(_native.Cache, _Tuples, _Named):
+    """Tuples that never change, under integers, strings or bytes. Client.cache() opens one."""
+
+    __slots__ = ()
+    __module__ = "tstage"
+
+    @property
+    def memory_limit(self) -> int:
+        """The most bytes of entries that it holds; 0 is what the broker can spare."""
+        return self._definition.memory_limit
+
+    def info(self) -> CacheInfo:
+        """Hits, misses, entries, bytes and whether it is full, over all processes."""
+        return CacheInfo(*self._counts())
 
 
 class Mutex(_native.Mutex, _Named):

@@ -1,7 +1,7 @@
 """Turns any picklable object into a few flat buffers, and those back into views.
 
 It is pickle with the data of arrays kept out of band. NumPy's arrays are known here, and other
-libraries add their types with register(). Nothing is imported for either.
+libraries' types are added with register(), once the program has imported the library.
 
 The first buffer is the head, and the others are its parts. The head holds, in this order: small
 arrays, the pickle, a slot for each array that says where its data is, the sender's note, and a
@@ -33,7 +33,7 @@ _HEAD_LIMIT = 256 << 10
 
 _PROTOCOL = 5
 _ALIGNMENT = 64
-_WIDEST_ELEMENT = 16
+WIDEST_ELEMENT = 16
 
 # The offsets of the pickle, the slots and the note; the number of parts; the key of the first.
 _TRAILER = struct.Struct("<QQQQq")
@@ -55,7 +55,7 @@ class Views(Protocol):
 
 
 # The address of the first element, the bytes from there to the end of the last, the array, and
-# its library if it has views.
+# its library if it has views. Unpickling only reads an array that is of type bytes.
 Array = tuple[int, int, Any, Views | None]
 
 
@@ -86,14 +86,28 @@ def register(kind: type, reducer: Reducer, *, subclasses: Reducer | None = None)
         _subclass_reducers.append((kind, subclasses))
 
 
+# The libraries whose types have yet to be registered, each with our module that does it.
+_unloaded = {"torch": "tstage.torch._tensors", "PIL.Image": "tstage._images"}
+
+
+def load_types() -> None:
+    """Register the types of the libraries that the program has imported by now."""
+    for library, module in tuple(_unloaded.items()):
+        if sys.modules.get(library):
+            importlib.import_module(module)
+            _unloaded.pop(library, None)
+
+
 def _reduce_numpy(array: Any, take: Callable[[Array], None]) -> Any:
     if array.dtype.hasobject or not array.dtype.isnative or array.nbytes == 0:
         return array.__reduce__()
     if not array.flags.forc:
         array = array.copy()
     take((array.__array_interface__["data"][0], array.nbytes, array, None))
-    order = "C" if array.flags.c_contiguous else "F"
-    return type(array), (array.shape, array.dtype, DATA, 0, None, order)
+    # A dtype's own pickle takes some 70 bytes, and longer to load than a small array.
+    dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
+    order = () if array.flags.c_contiguous else (0, None, "F")
+    return type(array), (array.shape, dtype, DATA, *order)
 
 
 def _reduce_shared(tensor: Tensor, take: Callable[[Array], None]) -> Any:
@@ -135,8 +149,8 @@ class Pack:
         self.size = 0 if filled is None else filled.nbytes
         self.pieces: list[tuple[int, int | bytes, int]] = []
 
-    def add(self, source: int | bytes, size: int) -> int:
-        offset = self.size + -self.size % _ALIGNMENT
+    def add(self, source: int | bytes, size: int, alignment: int = _ALIGNMENT) -> int:
+        offset = self.size + -self.size % alignment
         self.pieces.append((offset, source, size))
         self.size = offset + size
         return offset
@@ -150,7 +164,7 @@ class Pack:
 
 
 # The buffer's number, the offset and size in it, and the start and strides of a Rearranged or None.
-_Slot = tuple[int, int, int, tuple[int, tuple[int, ...] | None] | None]
+Slot = tuple[int, int, int, tuple[int, tuple[int, ...] | None] | None]
 
 
 class Packed:
@@ -176,20 +190,11 @@ class Packed:
         *,
         standalone: bool = False,
     ) -> None:
-        if standalone and sys.modules.get("torch"):
-            importlib.import_module("tstage.torch._tensors")
-        self._arrays: list[Array] = []
-        file = io.BytesIO()
-        pickler = _Pickler(file, _PROTOCOL, buffer_callback=_stays_in_band)
-        pickler.take, pickler.standalone = self._arrays.append, standalone
-        pickler.dump(value)
-        body = file.getvalue()
-
+        body = self._pickle(value, standalone)
         self.key, self._buffer_at = key, buffer_at
         head = Pack()
         self.packs = [head, Pack()] if key is None else [head]
         self._common_part = len(self.packs) - 1
-        self._slots: list[_Slot | None] = [None] * len(self._arrays)
         if self._arrays:
             self._place_arrays()
         if len(body) >= LARGE:
@@ -203,6 +208,17 @@ class Packed:
         trailer = _TRAILER.pack(body_at, slots_at, slots_at + len(slots), parts, key or 0)
         tail = b"".join((body, slots, note, trailer))
         head.add(tail, len(tail))
+
+    def _pickle(self, value: object, standalone: bool) -> bytes:
+        """Leaves the value's arrays in `_arrays`, and an empty slot for each."""
+        load_types()
+        self._arrays: list[Array] = []
+        file = io.BytesIO()
+        pickler = _Pickler(file, _PROTOCOL, buffer_callback=_stays_in_band)
+        pickler.take, pickler.standalone = self._arrays.append, standalone
+        pickler.dump(value)
+        self._slots: list[Slot | None] = [None] * len(self._arrays)
+        return file.getvalue()
 
     def template(self, addresses: list[int]) -> "Callable[[list[int], int, bytes], Packed] | None":
         """A function that packs an equal value from its arrays' addresses, a key and a note.
@@ -233,7 +249,7 @@ class Packed:
         self.packs.append(Pack(filled))
         return len(self.packs) - 1
 
-    def _place(self, source: int | bytes, size: int) -> _Slot:
+    def _place(self, source: int | bytes, size: int) -> Slot:
         if size <= _TINY or (size < LARGE and self.packs[0].size + size <= _HEAD_LIMIT):
             number = 0
         elif size < LARGE or self.key is None:
@@ -282,7 +298,7 @@ class Packed:
 
         _, base = views.storage_of(arrays[0][2])
         if len(aliases) > 1:
-            start -= (start - base) % _WIDEST_ELEMENT
+            start -= (start - base) % WIDEST_ELEMENT
         buffer = self._buffer_at(base) if self._buffer_at and end - start >= LARGE else None
         if buffer is None:
             number, offset, _, _ = self._place(start, end - start)

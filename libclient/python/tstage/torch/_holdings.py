@@ -100,7 +100,8 @@ class Holdings:
             broker, (container,) = status["broker"], status["containers"]
             limit = broker["max_memory"] - (broker["bytes_mapped"] - container["bytes_mapped"])
             limit = min(limit, container["quota"] or limit) - _CONTAINER_OVERHEAD
-            if container["bytes_in_use"] + len(self._sizes) * _OVERHEAD < limit * 2 // 3:
+            in_use = container["bytes_in_use"] - container["bytes_cached"]  # A cache gives way.
+            if in_use + len(self._sizes) * _OVERHEAD < limit * 2 // 3:
                 self._allowance = self._held + size + limit // 32
                 return True
         self._refuse_until = time.monotonic() + _RECHECK_S

@@ -79,6 +79,14 @@ def fetcher_maker(loader: DataLoader[Any], collate_fn: Callable[[Any], Any]) -> 
     )
 
 
+def only_reads_samples(make_fetcher: Any) -> bool:
+    """Whether a fetcher_maker() collates by default, with no function of the user's."""
+    return make_fetcher.keywords["collate_fn"] is _collate_quickly and all(
+        getattr(function, "__module__", "").startswith(("torch.", "tstage."))
+        for function in collate.default_collate_fn_map.values()
+    )
+
+
 def is_fetcher(frame: FrameType) -> bool:
     return frame.f_globals is vars(fetch)
 

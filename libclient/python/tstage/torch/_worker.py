@@ -17,6 +17,7 @@ from tstage._packing import Packed, describe, unpack
 from tstage.torch import _figures, _internals
 from tstage.torch._budget import Budget
 from tstage.torch._failure import Failure
+from tstage.torch._lending import lending_cached_samples
 from tstage.torch._parcel import Parcel
 from tstage.torch._reader import Bookmark, Reader, Source, seed_datapipe
 from tstage.torch._repeats import RepeatPacker
@@ -82,7 +83,7 @@ class _Worker:
         self._packer = RepeatPacker(stacker.unsent_buffer_at)
         dataset = work.source.dataset
         info = _internals.become_worker(start.number, work.workers, start.base_seed, dataset)
-        self._reader = Reader(work.source, recording=work.recording)
+        self._reader = Reader(lending_cached_samples(work.source), recording=work.recording)
         self._broken: Failure | None = None  # why it can load nothing in this epoch
         self._ended = False
         self._begin(start.shared_seed, work.init, start.bookmark)

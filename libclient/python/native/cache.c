@@ -1,0 +1,221 @@
+/* The base class of tstage.Cache. */
+#include "native.h"
+
+/* A key as the library takes it. Its first byte tells 1, "1" and b"1" apart. */
+struct key {
+    char *bytes; /* `storage`, unless it is longer */
+    size_t size;
+    char storage[256];
+};
+
+static int fill_key(struct key *key, char type, const void *data, size_t size)
+{
+    if (size >= TSTAGE_MAX_KEY)
+        return INVALID("a key has at most %d bytes, not %zu", TSTAGE_MAX_KEY - 1, size);
+    key->size = size + 1;
+    key->bytes = key->size <= sizeof(key->storage) ? key->storage : malloc(key->size);
+    if (!key->bytes) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    key->bytes[0] = type;
+    memcpy(key->bytes + 1, data, size);
+    return 0;
+}
+
+static int fill_key_from_bytes(struct key *key, char type, PyObject *bytes)
+{
+    return fill_key(key, type, PyBytes_AsString(bytes), (size_t)PyBytes_Size(bytes));
+}
+
+/* The caller ends a success with free_key(). */
+static int parse_key(PyObject *argument, struct key *key)
+{
+    if (PyBytes_Check(argument))
+        return fill_key_from_bytes(key, 'b', argument);
+    if (PyUnicode_Check(argument)) {
+        /* A file's name may hold surrogates. */
+        PyObject *encoded = PyUnicode_AsEncodedString(argument, "utf-8", "surrogatepass");
+        int result = encoded ? fill_key_from_bytes(key, 's', encoded) : -1;
+        Py_XDECREF(encoded);
+        return result;
+    }
+    if (!PyIndex_Check(argument))
+        return INVALID("key must be an integer, a str or bytes, not %.80R", argument);
+    int64_t number;
+    if (parse_integer(argument, "key", INT64_MIN, INT64_MAX, &number) < 0)
+        return -1;
+    return fill_key(key, 'i', &number, sizeof(number));
+}
+
+static void free_key(struct key *key)
+{
+    if (key->bytes != key->storage)
+        free(key->bytes);
+}
+
+static PyObject *cache_new(PyTypeObject *type, PyObject *args)
+{
+    return object_new(type, args, tstage_cache_open);
+}
+
+static int put(struct resource *self, const struct key *key, PyObject *values, int64_t timeout_ns,
+               enum tstage_cache_outcome *outcome)
+{
+    struct staged staged;
+    if (stage_values(self, values, NULL, NULL, &staged) < 0)
+        return -1;
+    size_t count = staged.selection.count;
+    int result = CALL_ON(self, tstage_cache_put(self->handle, key->bytes, key->size, staged.handles,
+                                                count, timeout_ns, outcome));
+    close_sources(&staged, count);
+    return result;
+}
+
+static PyObject *cache_put(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                           PyObject *kwnames)
+{
+    static const struct signature signature = {"put", 2, {"key", "values", "timeout"}};
+    PyObject *given[MAX_PARAMETERS];
+    int64_t timeout_ns;
+    struct key key;
+    enum tstage_cache_outcome outcome;
+    if (parse_arguments(&signature, args, nargs, kwnames, given) < 0 ||
+        parse_seconds(given[2], "timeout", &timeout_ns) < 0 || parse_key(given[0], &key) < 0)
+        return NULL;
+    int result = put(self, &key, given[1], timeout_ns, &outcome);
+    free_key(&key);
+    return result < 0 ? NULL : PyBool_FromLong(outcome == TSTAGE_CACHE_STORED);
+}
+
+/* With `patience_ns` not NULL, a miss claims the key. */
+static PyObject *look_up(struct resource *self, PyObject *argument, const int64_t *patience_ns)
+{
+    struct key key;
+    if (parse_key(argument, &key) < 0)
+        return NULL;
+    tstage_tensor *out[TSTAGE_MAX_COMPONENTS];
+    size_t count = self->component_count;
+    bool found;
+    int result =
+        CALL_ON(self, patience_ns ? tstage_cache_get_or_claim(self->handle, key.bytes, key.size,
+                                                              out, count, *patience_ns, &found)
+                                  : tstage_cache_get(self->handle, key.bytes, key.size, out, count,
+                                                     &found));
+    free_key(&key);
+    if (result < 0)
+        return NULL;
+    return found ? tensor_take_list(self->client, out, count) : Py_NewRef(Py_None);
+}
+
+static PyObject *cache_get(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                           PyObject *kwnames)
+{
+    static const struct signature signature = {"get", 1, {"key"}};
+    PyObject *given[MAX_PARAMETERS];
+    if (parse_arguments(&signature, args, nargs, kwnames, given) < 0)
+        return NULL;
+    return look_up(self, given[0], NULL);
+}
+
+static PyObject *cache_get_or_claim(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                                    PyObject *kwnames)
+{
+    static const struct signature signature = {"_get_or_claim", 2, {"key", "patience"}};
+    PyObject *given[MAX_PARAMETERS];
+    int64_t patience_ns;
+    if (parse_arguments(&signature, args, nargs, kwnames, given) < 0 ||
+        parse_seconds(given[1], "patience", &patience_ns) < 0)
+        return NULL;
+    return look_up(self, given[0], &patience_ns);
+}
+
+static PyObject *cache_unclaim(struct resource *self, PyObject *argument)
+{
+    struct key key;
+    if (parse_key(argument, &key) < 0)
+        return NULL;
+    int result = CALL_ON(self, tstage_cache_unclaim(self->handle, key.bytes, key.size));
+    free_key(&key);
+    return none_unless_failed(result);
+}
+
+static int cache_has(struct resource *self, PyObject *argument)
+{
+    struct key key;
+    bool found;
+    if (parse_key(argument, &key) < 0)
+        return -1;
+    int result = CALL_ON(self, tstage_cache_contains(self->handle, key.bytes, key.size, &found));
+    free_key(&key);
+    return result < 0 ? -1 : found;
+}
+
+static PyObject *cache_discard(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                               PyObject *kwnames)
+{
+    static const struct signature signature = {"discard", 1, {"key", "timeout"}};
+    PyObject *given[MAX_PARAMETERS];
+    int64_t timeout_ns;
+    struct key key;
+    bool found;
+    if (parse_arguments(&signature, args, nargs, kwnames, given) < 0 ||
+        parse_seconds(given[1], "timeout", &timeout_ns) < 0 || parse_key(given[0], &key) < 0)
+        return NULL;
+    int result =
+        CALL_ON(self, tstage_cache_discard(self->handle, key.bytes, key.size, timeout_ns, &found));
+    free_key(&key);
+    return result < 0 ? NULL : PyBool_FromLong(found);
+}
+
+static PyObject *cache_bind(struct resource *self, PyObject *const *args, Py_ssize_t nargs,
+                            PyObject *kwnames)
+{
+    static const struct signature signature = {"_bind", 1, {"contents", "timeout"}};
+    PyObject *given[MAX_PARAMETERS];
+    const char *contents;
+    int64_t timeout_ns;
+    if (parse_arguments(&signature, args, nargs, kwnames, given) < 0 ||
+        parse_text(given[0], "contents", &contents) < 0 ||
+        parse_seconds(given[1], "timeout", &timeout_ns) < 0)
+        return NULL;
+    return none_unless_failed(CALL_ON(self, tstage_cache_bind(self->handle, contents, timeout_ns)));
+}
+
+static PyObject *cache_counts(struct resource *self, PyObject *Py_UNUSED(ignored))
+{
+    struct tstage_cache_info info = {.size = sizeof(info)};
+    if (CALL_ON(self, tstage_cache_info(self->handle, &info)) < 0)
+        return NULL;
+    return Py_BuildValue("KKKKN", (unsigned long long)info.hits, (unsigned long long)info.misses,
+                         (unsigned long long)info.entries, (unsigned long long)info.nbytes,
+                         PyBool_FromLong(info.full != 0));
+}
+
+static PyMethodDef cache_methods[] = {
+    NEW_METHOD(cache_new),
+    FAST_METHOD("put", cache_put,
+                "put($self, key, values, *, timeout=None)\n--\n\n"
+                "Store a copy of a tuple. False if the key is there or the cache is full."),
+    FAST_METHOD("get", cache_get,
+                "get($self, key)\n--\n\n"
+                "Return the key's components read-only, or None. It never waits."),
+    FAST_METHOD("discard", cache_discard,
+                "discard($self, key, *, timeout=None)\n--\n\n"
+                "Drop the key's entry, and say whether there was one."),
+    FAST_METHOD("size", table_size, "size($self, *, timeout=None)\n--\n\nCount the entries."),
+    FAST_METHOD("clear", table_clear,
+                "clear($self, *, timeout=None)\n--\n\n"
+                "Drop every entry, and start counting hits and misses anew."),
+    FAST_METHOD("_get_or_claim", cache_get_or_claim, "_get_or_claim($self, key, patience)\n--\n\n"),
+    FAST_METHOD("_bind", cache_bind, "_bind($self, contents, *, timeout=None)\n--\n\n"),
+    {"_unclaim", (PyCFunction)cache_unclaim, METH_O, "_unclaim($self, key, /)\n--\n\n"},
+    {"_counts", (PyCFunction)cache_counts, METH_NOARGS, "_counts($self)\n--\n\n"},
+    {0},
+};
+
+PyType_Spec cache_spec = {
+    .name = "tstage._native.Cache",
+    .flags = BASE_TYPE_FLAGS,
+    .slots = (PyType_Slot[]){{Py_tp_methods, cache_methods}, {Py_sq_contains, cache_has}, {0}},
+};

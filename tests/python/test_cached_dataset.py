@@ -1,0 +1,367 @@
+"""CachedDataset without torch: sharing, names, filling, and what can go wrong."""
+
+import copy
+import gc
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import threading
+
+import numpy
+import pytest
+from support.processes import PATIENCE, has_exited, in_thread, stopped, until
+from support.samples import Counted, read_all, warnings_in
+from support.tables import names, until_memory_returns
+
+import tstage
+from tstage import CachedDataset, _store
+
+pytestmark = [
+    pytest.mark.usefixtures("served"),
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+]
+MIB = 1 << 20
+
+
+class Made:
+    def __init__(self, make):
+        self.make = make
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+def in_process(method, function, *args):
+    process = multiprocessing.get_context(method).Process(target=function, args=args)
+    process.start()
+    process.join(PATIENCE)
+    assert process.exitcode == 0
+
+
+def test_each_sample_is_made_once_and_transformed_each_time():
+    dataset, calls = Counted(), []
+    data = CachedDataset(dataset, transform=lambda sample: calls.append(1) or sample)
+    for _ in range(3):
+        read_all(data)
+    assert (list(dataset.made), len(calls)) == ([1] * 10, 30)
+    assert data.cache_info()[:3] == (20, 10, 10)
+
+    data.cache_clear()
+    assert data.cache_info()[:3] == (0, 0, 0)
+    read_all(data)
+    assert list(dataset.made) == [2] * 10
+
+
+def test_it_stands_in_for_its_dataset():
+    data = CachedDataset(["a", "b", "c"])
+    for _ in range(2):
+        assert (list(data), data[-1], data[1:]) == (["a", "b", "c"], "c", ["b", "c"])
+        assert data[numpy.int64(1)] == data[numpy.array(1)] == "b"
+    assert data.cache_info().entries == 4
+    assert (data.index("b"), CachedDataset(Counted()).classes) == (1, ("cat", "dog"))
+    with pytest.raises(AttributeError, match="targets"):
+        _ = data.targets
+
+    by_key = CachedDataset({"x": 1, 2**70: 2, (1, 2): 3, -1: 4, 3: 5})
+    assert [by_key[key] for key in [*by_key.keys()] * 2] == [1, 2, 3, 4, 5] * 2
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda: CachedDataset(iter([])), TypeError, "can be indexed.*tstage.cached"),
+        (lambda: CachedDataset([], abs), TypeError, "write transform="),
+        (lambda: CachedDataset([], transform=[abs]), TypeError, "must be callable"),
+        (lambda: CachedDataset([], memory_limit="lots"), ValueError, "memory_limit"),
+        (lambda: CachedDataset([], name=""), ValueError, "name"),
+        (lambda: CachedDataset([1]).cache_fill(workers=-1), ValueError, "workers"),
+    ],
+)
+def test_bad_arguments_are_named(call, error, text):
+    with pytest.raises(error, match=text):
+        call()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_processes_share_the_samples_and_the_counts(method):
+    data = CachedDataset(Counted())
+    data[0]
+    in_process(method, read_all, data)
+    read_all(data)
+    assert list(data.made) == [1] * 10
+    assert data.cache_info()[:3] == (11, 10, 10)
+
+
+def test_without_a_name_it_goes_with_its_last_holder(client, peer):
+    data = CachedDataset(list(range(5)))
+    data.cache_fill(workers=0, progress=False)
+    pickled = pickle.dumps(data)
+
+    def hold():
+        mine = pickle.loads(pickled)
+        yield
+        yield mine.cache_info().entries
+
+    holder = peer(hold)
+    holder.result()
+    assert copy.deepcopy(data).cache_info().entries == 5
+    del data
+    gc.collect()
+    assert holder.step() == 5
+    holder.kill()
+    until(lambda: not names(client))
+    until_memory_returns(client)
+    assert list(pickle.loads(pickled)) == list(range(5))
+
+
+def test_a_process_waits_for_the_sample_that_another_is_making(peer):
+    begun, may_finish = multiprocessing.Event(), multiprocessing.Event()
+
+    def make(_):
+        begun.set()
+        may_finish.wait(PATIENCE)
+        return os.getpid()
+
+    data = CachedDataset(Made(make))
+    maker = peer(lambda: data[0])
+    assert begun.wait(PATIENCE)
+    waiting = in_thread(lambda: data[0])
+    threading.Timer(0.1, may_finish.set).start()
+    assert waiting.result(PATIENCE) == maker.finish() == maker.pid
+
+
+@pytest.mark.parametrize("fate", ["raises", "cannot pickle", "is killed", "is stopped"])
+def test_nobody_waits_long_for_a_sample_that_will_not_come(peer, monkeypatch, fate):
+    monkeypatch.setattr(_store, "_PATIENCE_S", 0.1 if fate == "is stopped" else 10 * PATIENCE)
+    begun, parent = multiprocessing.Event(), os.getpid()
+
+    def make(_):
+        if os.getpid() == parent:
+            return "made here"
+        begun.set()
+        if fate == "raises":
+            raise OSError("unreadable")
+        if fate == "cannot pickle":
+            return threading.Lock()
+        os.kill(os.getpid(), signal.SIGKILL if fate == "is killed" else signal.SIGSTOP)
+
+    def fail_and_stay():
+        with pytest.raises((OSError, RuntimeWarning)):
+            data[0]
+        yield
+
+    data = CachedDataset(Made(make))
+    peer(fail_and_stay)
+    assert begun.wait(PATIENCE)
+    assert in_thread(lambda: data[0]).result(PATIENCE) == "made here"
+
+
+# ---- Names ----
+
+
+class Other(Counted):
+    pass
+
+
+def test_a_named_cache_is_warm_for_the_next_job(client, peer):
+    dataset = Counted()
+    for _ in range(2):
+        peer(lambda: read_all(CachedDataset(dataset, "photos"))).finish()
+    assert list(dataset.made) == [1] * 10
+    until(lambda: names(client) == ["photos"])
+
+
+def with_transform(transform):
+    dataset = Counted()
+    dataset.transform = transform
+    return dataset
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: {"dataset": Counted(), "version": "2\n" * 300},
+        lambda: {"dataset": Counted(11)},
+        lambda: {"dataset": Other()},
+        lambda: {"dataset": with_transform(abs)},
+    ],
+    ids=["version", "length", "class", "transform"],
+)
+def test_other_contents_replace_an_idle_cache_and_are_refused_by_a_busy_one(other):
+    data = CachedDataset(Counted(), "photos")
+    read_all(data)
+    with pytest.raises(tstage.AlreadyExists, match="Counted of 10"):
+        CachedDataset(name="photos", **other())
+    assert data.cache_info().entries == 10
+    del data
+    assert CachedDataset(name="photos", **other()).cache_info().entries == 0
+
+
+def test_a_pickle_never_reads_what_has_replaced_its_contents():
+    pickled = pickle.dumps(CachedDataset(["old"], "letters", version=1))
+    newer = CachedDataset(["new"], "letters", version=2)
+    assert newer[0] == "new"
+    with pytest.warns(RuntimeWarning, match="version 2"):
+        older = pickle.loads(pickled)
+    assert [older[0], older[0], newer[0]] == ["old", "old", "new"]
+
+
+def test_named_caches_start_a_broker_that_goes_after_the_last_job(folder, peer, monkeypatch):
+    monkeypatch.setenv("TSTAGE_SOCKET", str(folder / "socket"))
+    dataset = Counted()
+
+    def job():
+        data = CachedDataset(dataset, "photos")
+        yield read_all(data)
+        yield read_all(data)
+
+    first, second = peer(job), peer(job)
+    first.result(), second.result()
+    with tstage.connect() as observer:
+        broker = observer.status()["broker"]["pid"]
+    first.kill()
+    second.step()
+    assert list(dataset.made) == [1] * 10
+    second.kill()
+    until(lambda: has_exited(broker))
+
+
+# ---- Filling ahead ----
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_filling_makes_every_sample_and_shows_its_progress(workers, capfd):
+    data = CachedDataset(Counted(50), transform=lambda _: pytest.fail("it was transformed"))
+    assert data.cache_fill(workers=workers).entries == 50
+    assert list(data.made) == [1] * 50
+    assert "#] 50/50" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_filling_stops_when_the_cache_is_full(workers, tmp_path):
+    data = CachedDataset(Counted(2000, 500_000), memory_limit="2M")
+    with warnings_in(tmp_path / "log"):
+        info = data.cache_fill(workers=workers, progress=False)
+    assert (info.entries, info.full) == (4, True)
+    assert sum(data.made) < 2000
+
+
+def test_filling_raises_what_the_dataset_raises():
+    with pytest.raises(ZeroDivisionError):
+        tstage.cached(lambda number: 1 / number).cache_fill([1, 0], workers=1, progress=False)
+
+
+# ---- What can go wrong ----
+
+
+@pytest.mark.parametrize("limit", ["memory_limit", "max_memory"])
+def test_a_dataset_larger_than_the_cache_hits_what_fits_and_says_so_once(
+    limit, monkeypatch, tmp_path
+):
+    with tstage.Broker(max_memory="64M" if limit == "max_memory" else None) as small:
+        monkeypatch.setenv("TSTAGE_SOCKET", small.socket)
+        options = {"memory_limit": "20M"} if limit == "memory_limit" else {}
+        data = CachedDataset(Counted(100, MIB), **options)
+        with warnings_in(tmp_path / "log"):
+            for _ in range(3):
+                in_process("fork", read_all, data)
+        (warning,) = (tmp_path / "log").read_text().splitlines()
+        info = data.cache_info()
+        assert f"is full at {info.entries} samples" in warning
+        assert info.full and 16 <= info.entries < 64
+        assert (info.hits, info.misses) == (2 * info.entries, 300 - 2 * info.entries)
+
+
+def test_a_tight_cgroup_fills_the_cache_and_kills_nobody(in_small_cgroup, peer, monkeypatch):
+    def job():
+        (in_small_cgroup[-1] / "cgroup.procs").write_text(str(os.getpid()))
+        with tstage.Broker(max_memory="4G", pages="normal") as broker:
+            monkeypatch.setenv("TSTAGE_SOCKET", broker.socket)
+            data = CachedDataset(Counted(300, MIB))
+            with pytest.warns(RuntimeWarning, match="is full"):
+                read_all(data)
+            read_all(data)
+            return data.cache_info()
+
+    info = peer(job).finish()
+    assert info.full and 16 <= info.hits < 128
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+@pytest.mark.parametrize("kind", [threading.Lock, Unloadable])
+def test_a_sample_that_does_not_survive_pickling_is_made_each_time(kind):
+    data = CachedDataset(Made(lambda index: kind() if index else "fine"))
+    with pytest.warns(RuntimeWarning, match="pickle a sample") as caught:
+        for _ in range(3):
+            assert (data[0], type(data[1]), type(data[2])) == ("fine", *[type(kind())] * 2)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("generator", [random, numpy.random], ids=lambda module: module.__name__)
+def test_a_frozen_random_draw_is_warned_of_once(generator):
+    CachedDataset([1], transform=lambda _: generator.random())[0]
+    data = CachedDataset(Made(lambda _: generator.random()))
+    with pytest.warns(RuntimeWarning, match=f"generator of {generator.__name__},") as caught:
+        assert [data[0], data[1]] == [data[0], data[1]]
+    assert len(caught) == 1
+
+
+def test_fillers_that_are_killed_at_any_moment_leave_only_whole_samples(client, peer):
+    data = CachedDataset(Counted(40, MIB))
+    progress = random.Random(0)
+    for _ in range(15):
+        data.cache_clear()
+        fillers = [peer(read_all, data) for _ in range(2)]
+        enough = progress.randrange(1, 20)
+        until(lambda: data.cache_info().entries >= enough)  # noqa: B023
+        for filler in fillers:
+            filler.kill()
+        read_all(data)
+        assert data.cache_info().entries == 40
+
+
+def test_a_cache_that_is_removed_in_use_is_made_again(client):
+    data = CachedDataset(Counted(), "photos")
+    read_all(data)
+    client.remove("photos")
+    read_all(data)
+    read_all(data)
+    assert list(data.made) == [2] * 10
+
+
+def test_reads_go_on_while_the_broker_is_dead_and_are_cached_when_it_is_back(
+    folder, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("TSTAGE_SOCKET", str(folder / "socket"))
+    with warnings_in(tmp_path / "log"):
+        with tstage.Broker(socket=folder / "socket") as first:
+            data = CachedDataset(Counted(40, MIB))
+            data[0]
+            os.kill(first.pid, signal.SIGKILL)
+            until(lambda: has_exited(first.pid))
+            read_all(data)
+            for method in ("fork", "spawn"):
+                in_process(method, read_all, data)
+        assert "has failed" in (tmp_path / "log").read_text()
+
+        def all_were_hits():
+            before = sum(data.made)
+            read_all(data)
+            return sum(data.made) == before
+
+        with tstage.Broker(socket=folder / "socket"):
+            until(all_were_hits)
+
+
+def test_hits_need_no_broker(broker):
+    data = CachedDataset(Counted())
+    read_all(data)
+    with stopped(broker.pid):
+        read_all(data)
+    assert list(data.made) == [1] * 10

@@ -1,0 +1,163 @@
+"""tstage.cached: its keys, and its ways into other processes."""
+
+import functools
+import multiprocessing
+import os
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import numpy
+import pytest
+from support.processes import PATIENCE
+from support.samples import maker_of
+from support.shell import run
+
+import tstage
+
+pytestmark = [
+    pytest.mark.usefixtures("served"),
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+]
+
+
+def test_it_keys_on_the_arguments_and_their_types():
+    calls = []
+
+    @tstage.cached
+    def describe(*args, **kwargs):
+        """Its own words."""
+        calls.append(1)
+        return repr((args, sorted(kwargs.items())))
+
+    def arguments():
+        values = [1, 1.0, True, "1", b"1", None, (1,), [1], {1: 1}, {1}, "a\0b", "x" * 100_000]
+        values += [Path("1"), numpy.zeros(2), numpy.ones(2), numpy.ones(2, "f"), numpy.int8(1)]
+        return [((value,), {}) for value in values] + [((), {"self": 1}), ((1, 1), {}), ((), {})]
+
+    for args, kwargs in arguments() + arguments():
+        assert describe(*args, **kwargs) == repr((args, sorted(kwargs.items())))
+    assert len(calls) == len(arguments()) == describe.cache_info().hits
+    assert describe(a=1, b=2) == describe(b=2, a=1) and len(calls) == len(arguments()) + 1
+    assert (describe.__name__, describe.__doc__) == ("describe", "Its own words.")
+
+
+def test_an_exception_is_not_kept():
+    outcomes = [2, 0]
+    divide = tstage.cached(lambda: 1 / outcomes.pop())
+    with pytest.raises(ZeroDivisionError):
+        divide()
+    assert divide() == divide() == 0.5
+
+
+def test_an_argument_that_cannot_be_pickled_only_misses():
+    with pytest.warns(RuntimeWarning, match="cannot pickle an argument"):
+        assert tstage.cached(bool)(threading.Lock()) is True
+
+
+@pytest.mark.parametrize(
+    "wrap", [str, os.fsencode, Path, lambda path: {"image": [str(path)]}], ids=str
+)
+def test_a_changed_file_is_read_again_unless_files_are_not_checked(tmp_path, wrap):
+    file = tmp_path / "sample\udcff.txt"
+    file.write_text("one")
+    checked = tstage.cached(lambda _: file.read_text())
+    unchecked = tstage.cached(lambda _: file.read_text(), check_files=False)
+    assert checked(wrap(file)) == checked(wrap(file)) == unchecked(wrap(file)) == "one"
+    assert checked.cache_info().hits == 1
+
+    file.write_text("two")
+    os.utime(file, (1, 1))
+    assert (checked(wrap(file)), unchecked(wrap(file))) == ("two", "one")
+
+
+def test_one_relative_path_in_two_folders_is_two_files(tmp_path, monkeypatch):
+    read = tstage.cached(lambda path: Path(path).read_text())
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text(name)
+    for name in "ab":
+        monkeypatch.chdir(tmp_path / name)
+        assert read("file") == name
+
+
+def test_a_recursive_function():
+    @tstage.cached(name="fibonacci", memory_limit="1M")
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    assert fibonacci(80) == 23416728348467685
+
+
+class Scaler:
+    def __init__(self, factor):
+        self.factor = factor
+
+
+def test_a_method_keys_on_its_instance_too(monkeypatch):
+    monkeypatch.setattr(Scaler, "scale", tstage.cached(lambda self, x: self.factor * x), False)
+    assert [Scaler(factor).scale(5) for factor in (2, 3, 2)] == [10, 15, 10]
+    assert Scaler.scale.cache_info().hits == 1
+
+
+def adder(amount):
+    return lambda x: x + amount
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (abs, float),
+        (lambda x: x + 1, lambda x: x + 2),
+        (lambda x: x + 1, lambda x: x - 1),
+        (lambda x, y=1: x + y, lambda x, y=2: x + y),
+        (adder(1), adder(2)),
+        (functools.partial(pow, exp=2), functools.partial(pow, exp=3)),
+    ],
+    ids=["built-in", "constant", "code", "default", "closure", "partial"],
+)
+def test_another_function_under_the_same_name_never_hits(one, other):
+    first = tstage.cached(one, "results")
+    assert first(-3) == tstage.cached(one, "results")(-3) == one(-3)
+    with pytest.raises(tstage.AlreadyExists):
+        tstage.cached(other, "results")
+    del first
+    assert tstage.cached(other, "results")(-3) == other(-3)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_process_that_is_given_it_shares_its_cache(method):
+    maker = tstage.cached(maker_of)
+    process = multiprocessing.get_context(method).Process(target=maker, args=(1,))
+    process.start()
+    process.join(PATIENCE)
+    assert maker(1) == process.pid
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_decorator_that_each_worker_runs_again_still_makes_one_cache(tmp_path, method):
+    script = f"""
+        import multiprocessing, os, sys
+        sys.modules["numpy"] = sys.modules["torch"] = None
+        import tstage
+
+        @tstage.cached
+        def maker(key):
+            return os.getpid()
+
+        def through_the_global(key):
+            return maker(key)
+
+        if __name__ == "__main__":
+            maker(0)
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                assert pool.apply(through_the_global, [0]) == os.getpid()
+                assert pool.apply(maker, [1]) == maker(1) != os.getpid()
+            print(maker.cache_info()[:3])
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script))
+    alone = os.environ | {"TSTAGE_SOCKET": str(tmp_path / "absent")}
+    done = run(sys.executable, tmp_path / "job.py", env=alone)
+    assert done.stdout == "(2, 2, 2)\n"
+    assert done.stderr.count("starting a private one") == 1
