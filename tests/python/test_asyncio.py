@@ -225,6 +225,22 @@ async def test_tasks_are_served_in_order_of_arrival(client):
 
 
 @in_loop
+async def test_a_put_that_first_lets_the_loop_run_is_not_overtaken(client):
+    queue = client.queue("w", ["int64"])
+
+    async def put(number):
+        time.sleep(0.002 * (number % 2))
+        await queue.aput([number])
+
+    tasks = []
+    for number in range(20):
+        tasks.append(asyncio.create_task(put(number)))
+        await asyncio.sleep(0)
+    await asyncio.gather(*tasks)
+    assert [first(queue.get()) for _ in tasks] == list(range(20))
+
+
+@in_loop
 async def test_one_tuple_wakes_one_task_of_many(client, monkeypatch):
     queue, attempts = client.queue("w", ["int64"]), []
     tasks = await asleep(client, [queue.aget() for _ in range(500)])
@@ -233,7 +249,7 @@ async def test_one_tuple_wakes_one_task_of_many(client, monkeypatch):
     queue.put([7])
     assert first(await tasks[0]) == 7
     await asleep(client, tasks[1:])
-    assert len(attempts) <= 3
+    assert len(attempts) < 100  # The next in line polls briefly.
 
 
 @pytest.mark.parametrize("kind", ["queue", "map"])
@@ -345,18 +361,19 @@ async def test_random_timeouts_on_both_sides_lose_and_repeat_nothing(client, pee
     assert taken == list(range(count))
 
 
+@pytest.mark.parametrize("timeout", [None, 0])
 @in_loop
-async def test_a_task_that_never_has_to_wait_lets_the_loop_run(client):
+async def test_a_task_that_never_has_to_wait_lets_the_loop_run(client, timeout):
     snapshot = client.snapshot("s")
     snapshot.publish(None)
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(0.01):
             while True:
-                await snapshot.alatest()
+                await snapshot.alatest(timeout=timeout)
 
 
 def test_ctrl_c_loses_nothing(client, peer):
-    queue = client.queue("w", ["int64"], capacity=8)
+    queue = client.queue("w", ["int64"])
 
     def consume():
         async def take():
@@ -372,7 +389,7 @@ def test_ctrl_c_loses_nothing(client, peer):
     consumer = peer(consume)
     until_waiting(client, "w")
     for number in range(200):
-        if number == 196:
+        if number == 100:
             os.kill(consumer.pid, signal.SIGINT)
         queue.put([number])
     taken = consumer.result()

@@ -10,7 +10,6 @@ Tasks that wait for the same thing form a line. Only the first has a watch and i
 import asyncio
 import contextvars
 import itertools
-import math
 import os
 import time
 import weakref
@@ -25,17 +24,19 @@ T = TypeVar("T")
 
 _Awaited = tuple[int, int, int]  # the source's id, the interest and the key
 
-# Waking a loop that sleeps takes two threads' wake-ups. So if the loop's last wait was shorter than
-# this many seconds, the next polls for that long first, with one attempt in each turn of the loop.
-_POLL = 0.0003
+# Waking a loop that sleeps takes two threads' wake-ups, which is several times as long as a quick
+# peer needs to answer. So a task first polls, with one attempt in each turn of the loop. A poll
+# that finds nothing is followed by a time without any, which bounds the CPU time that they waste.
+_POLL_SECONDS = 0.0003
+_REST_AFTER_POLL = 0.02
 
 # Other processes can keep a source ready for ever. A task that never has to wait still lets the
 # loop run this often, in seconds, or no other task, timeout or Ctrl-C would be served.
 _LONGEST_TURN = 0.001
 
-# An attempt blocks for half a second if a stopped process holds the object's lock. After one that
-# took about that long, the loop leaves the source alone for a while.
-_STALLED_ATTEMPT = 0.4
+# An attempt blocks for half a second if a stopped process holds the object's lock. The loop then
+# leaves the source alone for a while. Only its text tells that timeout from an ordinary one.
+_STALLED = "is in the middle of an update"
 _STALL_PAUSE = 2.0
 
 
@@ -53,7 +54,7 @@ class Watcher:
         self._tags = itertools.count()
         self._reports: dict[int, asyncio.Future[None]] = {}
         self._lines: dict[_Awaited, OrderedDict[asyncio.Future[None], None]] = {}
-        self._last_wait = math.inf
+        self._polls_resume_at = 0.0
         self._stalls: dict[int, _Stall] = {}
         self._turn_began = time.monotonic()
         # In a context of its own, or the reader would keep the first caller's variables alive.
@@ -68,25 +69,29 @@ class Watcher:
         timeout: float | None,
     ) -> T:
         timeout_ns = _native.parse_timeout(timeout)
-        if time.monotonic() - self._turn_began > _LONGEST_TURN:
-            await asyncio.sleep(0)
-            self._turn_began = time.monotonic()
-
+        must_yield = time.monotonic() - self._turn_began > _LONGEST_TURN
         if timeout_ns != 0:
             awaited = (id(source), interest, key)
-            if awaited not in self._lines and (done := self._try(source, attempt)):
+            if (
+                not must_yield
+                and awaited not in self._lines
+                and (done := self._try(source, attempt))
+            ):
                 return done[0]
             line, turn = self._lines.setdefault(awaited, OrderedDict()), self._loop.create_future()
             try:
                 line[turn] = None
                 async with asyncio.timeout(None if timeout_ns < 0 else timeout_ns / 1e9):
-                    if len(line) > 1:
-                        await turn
-                    return await self._repeat(source, interest, key, attempt)
+                    await self._yield_until(turn if len(line) > 1 else None)
+                    if done := await self._poll(source, attempt):
+                        return done[0]
+                    return await self._sleep_and_retry(source, interest, key, attempt)
             except TimeoutError:
                 pass
             finally:
                 self._leave_line(awaited, turn)
+        elif must_yield:
+            await self._yield_until(None)
 
         # The library's own refusal says what the call was waiting for.
         try:
@@ -94,6 +99,11 @@ class Watcher:
         except Timeout as error:
             message = str(error).replace(" after 0 ms ", f" after {timeout_ns // 10**6} ms ")
         raise Timeout(message)
+
+    async def _yield_until(self, woken: asyncio.Future[None] | None) -> None:
+        """With None, until the loop's next turn."""
+        await (woken or asyncio.sleep(0))
+        self._turn_began = time.monotonic()
 
     def _leave_line(self, awaited: _Awaited, turn: asyncio.Future[None]) -> None:
         line = self._lines[awaited]
@@ -103,19 +113,21 @@ class Watcher:
         elif not self._loop.is_closed():
             _wake(next(iter(line)))
 
-    async def _repeat(
+    async def _poll(self, source: _native.Resource, attempt: Callable[[], T]) -> tuple[T] | None:
+        began = time.monotonic()
+        while (now := time.monotonic()) >= self._polls_resume_at:
+            if done := self._try(source, attempt):
+                return done
+            if now - began > _POLL_SECONDS:
+                self._polls_resume_at = now + _REST_AFTER_POLL
+            await self._yield_until(None)
+        return None
+
+    async def _sleep_and_retry(
         self, source: _native.Resource, interest: int, key: int, attempt: Callable[[], T]
     ) -> T:
         # Room is reported only if it appears after the watch was added.
         watch_first = interest == _native.WATCH_ROOM
-        began = time.monotonic()
-        while self._last_wait < _POLL and time.monotonic() - began < _POLL:
-            if done := self._try(source, attempt):
-                return done[0]
-            await asyncio.sleep(0)
-            self._turn_began = time.monotonic()
-
-        self._last_wait = math.inf
         while True:
             if stall := self._stalls.get(id(source)):
                 await asyncio.sleep(stall.until - self._loop.time())
@@ -124,22 +136,19 @@ class Watcher:
             try:
                 report = self._watch(tag, source, interest, key) if watch_first else None
                 if done := self._try(source, attempt):
-                    self._last_wait = time.monotonic() - began
                     return done[0]
                 if id(source) not in self._stalls:
-                    await (report or self._watch(tag, source, interest, key))
-                    self._turn_began = time.monotonic()
+                    await self._yield_until(report or self._watch(tag, source, interest, key))
             finally:
                 self._unwatch(tag)
 
     def _attempt(self, source: _native.Resource, attempt: Callable[[], T]) -> T:
         if stall := self._stalls.get(id(source)):
             raise Timeout(stall.message)
-        started = time.monotonic()
         try:
             return attempt()
         except Timeout as error:
-            if time.monotonic() - started > _STALLED_ATTEMPT:
+            if _STALLED in str(error):
                 end = self._loop.call_later(_STALL_PAUSE, self._stalls.pop, id(source))
                 self._stalls[id(source)] = _Stall(end.when(), str(error))
             raise
