@@ -14,6 +14,7 @@ from harness import Contender, interleave
 import tstage
 
 WIDTH, LAYERS, WORDS, POSITIONS = 768, 12, 50_257, 1024
+PAUSE = 10  # seconds: longer than the broker keeps a region that has no use
 
 
 def transformer_weights(shrink: int = 1) -> dict[str, torch.Tensor]:
@@ -70,8 +71,10 @@ def main(client: tstage.Client, folder: str, rounds: int) -> None:
         interleave({name: timed(call, nbytes) for name, call in calls.items()}, rounds)
         for calls in (writers, readers)
     )
-    tables = {"writing": writing | {"first_publish": first}, "reading": reading}
-    print(json.dumps(tables | {"viewing": interleave(viewers, rounds)}))
+    viewing = interleave(viewers, rounds)
+    time.sleep(PAUSE)
+    writing |= {"first_publish": first, "publish_after_pause": timed(writers["publish"], nbytes)()}
+    print(json.dumps({"writing": writing, "reading": reading, "viewing": viewing}))
 
 
 if __name__ == "__main__":

@@ -131,6 +131,12 @@ def test_keep_is_from_1_to_256(client, keep):
     assert names(client) == []
 
 
+@pytest.mark.parametrize("device", [3, "gpu", "nowhere"])
+def test_a_bad_device_is_refused(client, device):
+    with pytest.raises(tstage.InvalidArgument, match="device"):
+        client.snapshot("s", device=device)
+
+
 def test_a_name_of_another_kind_or_of_a_c_programs_snapshot_is_refused(client):
     client.queue("queue", ["int64"])
     tstage.Snapshot._new(client, "plain", Definition((("float32", None),)))

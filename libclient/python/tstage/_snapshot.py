@@ -93,7 +93,7 @@ def open_snapshot(
     client: _native.Client, name: str, keep: int | None, options: Definition
 ) -> Snapshot:
     """Open whatever snapshot has the name, or else create it. The caller compares the options."""
-    if (options.device or client.device).startswith("gpu:"):
+    if str(options.device or client.device).startswith("gpu:"):
         raise InvalidArgument(f"snapshot {name!r} cannot be on a GPU; give device='host'")
     capacity = 1 if keep is None else parse_integer(keep, "keep", 1, _MAX_KEEP)
     try:
