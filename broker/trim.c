@@ -9,6 +9,7 @@
 #define TRIM_INTERVAL (2 * SHM_SECOND)
 #define TRIM_TICK (TRIM_INTERVAL / 8)
 #define TRIMS_BEFORE_DROP 3
+#define WORTH_KEEPING_WARM (UINT64_C(8) << 20)
 
 /* After a thorough sweep that freed nothing, a trim waits this long for each block before
  * the next. */
@@ -60,6 +61,24 @@ static void wait_for_checker(struct container *container)
     container->trim.resume_at = shm_now() + TURN_POLL;
 }
 
+/* Keeps the smallest region that could hold the object's next tensor, if that is large. */
+static void spare_region_for(struct container *container, const struct object *object)
+{
+    uint64_t bytes = object->state == OBJECT_NAMED && object->handle.kind->expected_bytes
+                         ? object->handle.kind->expected_bytes(&object->handle)
+                         : 0;
+    if (bytes < WORTH_KEEPING_WARM)
+        return;
+    struct region *region, *best = NULL;
+    TAILQ_FOREACH (region, &container->regions, link)
+        if (region->to_retire && region->place == object->handle.definition.place &&
+            region->pools & SHM_POOL_LARGE && region->bytes > bytes && region->bytes / 2 <= bytes &&
+            (!best || region->bytes < best->bytes))
+            best = region;
+    if (best)
+        best->to_retire = false;
+}
+
 /* A trim takes only a region from which nothing has been cut since the last trim saw it empty. */
 static void choose_regions(struct container *container)
 {
@@ -74,6 +93,10 @@ static void choose_regions(struct container *container)
         region->was_empty = empty;
         region->allocations = allocations;
     }
+    const struct object *object;
+    TAILQ_FOREACH (object, &container->catalog.objects, link)
+        if (!is_reclaiming(&container->trim))
+            spare_region_for(container, object);
 }
 
 /* The first sweep can miss idle blocks in a long list of busy ones. If such blocks seem to be all

@@ -18,6 +18,7 @@ struct shm_snapshot {
     shm_word oldest;
     shm_word reached; /* the newest number, or the one that it was rewound to */
     struct version versions[TSTAGE_MAX_VERSIONS];
+    shm_word publisher, largest_bytes; /* hints: of the newest version */
 };
 
 /* A publish stages one tuple, disposes of another, and changes eight words. */
@@ -87,6 +88,11 @@ static enum shm_status publish(struct shm_op *op, const struct shm_handle *snaps
     shm_object_set(op, snapshot, &added->tuple, shm_block_ref(shm_tuple_head(tuple)));
     shm_object_set(op, snapshot, &body->reached, number);
     shm_side_count(op, snapshot, &body->object.in, 1, tuple->bytes);
+    uint64_t largest = 0;
+    SHM_EACH_COMPONENT (i, tuple->present)
+        largest = shm_max(largest, shm_load(&tuple->parts[i]->nbytes));
+    shm_store(&body->largest_bytes, largest);
+    shm_store(&body->publisher, op->space->client);
     *version = (int64_t)number;
     return SHM_OK;
 }
@@ -198,6 +204,16 @@ enum shm_status shm_snapshot_rewind(struct shm_op *op, const struct shm_handle *
     return status == SHM_OK ? shm_update_end(op, in, rewind_to(op, snapshot, version)) : status;
 }
 
+/* Checkpoints may be minutes apart, and a copy into new memory takes ten times as long. */
+static uint64_t expected_bytes(const struct shm_handle *snapshot)
+{
+    uint64_t publisher = shm_load(&body_of(snapshot)->publisher);
+    bool will_publish = shm_client_is_known(snapshot->root, publisher) &&
+                        shm_set_has(&snapshot->shared->open_by, shm_client_slot(publisher)) &&
+                        !shm_load(&snapshot->shared->finished);
+    return will_publish ? shm_load(&body_of(snapshot)->largest_bytes) : 0;
+}
+
 static bool check(struct shm_tally *tally)
 {
     const struct shm_handle *snapshot = tally->object;
@@ -245,6 +261,7 @@ const struct shm_kind shm_snapshot_kind = {
     .definition_problem = definition_problem,
     .describe = describe,
     .report = report,
+    .expected_bytes = expected_bytes,
     .check = check,
     .poll = poll_snapshot,
     .waits_for_key = SHM_WAIT_VERSION,

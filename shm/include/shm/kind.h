@@ -47,6 +47,9 @@ struct shm_kind {
      * until that is 0 or nothing is left, and they have been freed. SHM_WAIT: the client in slot
      * op->detail holds them. */
     enum shm_status (*evict)(struct shm_op *op, const struct shm_handle *object, uint64_t *bytes);
+    /* The size of a tensor that a client is sure to allocate for it again, or 0. The broker keeps
+     * memory for that warm, unless somebody needs it. */
+    uint64_t (*expected_bytes)(const struct shm_handle *object);
     /* Ends the part of a client that has closed or died. Takes no lock, and is safe to repeat. */
     void (*withdraw)(const struct shm_handle *object, uint32_t client);
     /* Frees what clients have left behind, and takes the blocks off *budget.
