@@ -12,7 +12,7 @@ crash_shm_dep = declare_dependency(
 )
 executable(
   'actor',
-  client_sources + files('actor.c'),
+  client_sources + files('actor.c', 'actor_cache.c', 'actor_state.c'),
   include_directories: client_includes,
   dependencies: [crash_shm_dep, device_dep, platform_dep, threads_dep],
 )
@@ -30,4 +30,8 @@ executable(
   dependencies: [shm_dep, device_pages_dep, platform_dep, jansson_dep],
 )
 
-executable('storm', 'storm.c', 'storm_workers.c', dependencies: tstage_static_dep)
+executable(
+  'storm',
+  files('storm.c', 'storm_cache.c', 'storm_state.c', 'storm_workers.c'),
+  dependencies: tstage_static_dep,
+)

@@ -4,134 +4,38 @@ What is left after a death inside a command has to be what a death just before i
 it, leaves. Each scenario also states outright what its whole script leaves.
 """
 
+import contextlib
+import functools
 import itertools
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from broker.sample import SAMPLES
 from broker.sample_contents import assert_gives_back_every_value, unpack
-from crash_scene import PROGRAMS, Scene, stamp, start_broker, values
+from crash_scenarios import NOTHING, SCENARIOS, WAKES
+from crash_scene import (
+    PROGRAMS,
+    CacheScene,
+    Scene,
+    report_of,
+    stamp,
+    start_broker,
+    stops,
+    values,
+    waiters,
+)
 from support.build import ROOT, TSTAGED
+from support.pages import MIB
 from support.processes import PATIENCE, until
 
 import tstage
-
-NAMES = ["feed", "map", "mutex", "queue"]
-NOTHING = {
-    "map": [],
-    "incomplete": 0,
-    "queue": [],
-    "feed": [[], []],
-    "owner_died": False,
-    "names": NAMES,
-}
-
-
-@dataclass
-class Scenario:
-    commands: list[str]
-    leaves: dict
-    prepare: Callable = lambda scene: None
-    slow: str = "block"
-    # A command of several transactions may also leave one of these.
-    midway: tuple = ()
-
-
-def fill_map(scene):
-    for key in (1, 2):
-        scene.map.put(key, values(key))
-    scene.map.put(3, values(3)[:1], indices=[0])
-
-
-def fill_queue(scene):
-    for number in (1, 2):
-        scene.queue.put(values(number))
-
-
-def use_up_first_ring(scene):
-    for number in range(255):
-        scene.queue.put(values(number))
-
-
-def leave_drained_ring(scene):
-    use_up_first_ring(scene)
-    scene.queue.put(values(255))
-    for _ in range(255):
-        scene.queue.get()
-
-
-def crowd_a_tensor(scene):
-    scene.map.put(1, values(1))
-    scene.peeks = [scene.map.peek(1, indices=[0]) for _ in range(15)]
-
-
-def fill_feed(scene):
-    for number in (1, 2):
-        scene.feed.put(values(number))
-
-
-def leave_owner_died(scene):
-    scene.act(["lock"])
-
-
-SCENARIOS = {
-    "map puts": Scenario(
-        ["map-put 1", "map-put 17", "map-put 2 2", "map-put 3 1", "map-put 2 1"],
-        {"map": [(1, 0), (1, 1), (2, 0), (2, 1), (17, 0), (17, 1)], "incomplete": 1},
-    ),
-    "map reads": Scenario(
-        ["map-peek 1", "map-get 1 1", "map-miss 9", "map-pop 0 2", "map-get 2 2"],
-        {"map": [(2, 0)], "incomplete": 1},
-        fill_map,
-    ),
-    "map discards": Scenario(
-        ["map-put 2 1", "map-discard 2", "map-discard 3", "map-discard 9"],
-        {"map": [(1, 0), (1, 1)]},
-        fill_map,
-    ),
-    "map clear": Scenario(
-        ["map-clear"],
-        {},
-        fill_map,
-        midway=({"map": [(2, 0), (2, 1)], "incomplete": 1}, {"incomplete": 1}),
-    ),
-    "many holders": Scenario(["map-peek 1 1"], {"map": [(1, 0), (1, 1)]}, crowd_a_tensor),
-    "queue": Scenario(
-        ["queue-put 1", "queue-put 2", "queue-get", "queue-finish", "close-queue"],
-        {"queue": [2, "end"]},
-    ),
-    "two clients": Scenario(["second-client", "queue-put 1"], {"queue": [1]}),
-    "queue clear": Scenario(["queue-clear"], {}, fill_queue, midway=({"queue": [2]},)),
-    "second ring": Scenario(["queue-put 255"], {"queue": list(range(256))}, use_up_first_ring),
-    "drained ring": Scenario(["queue-get"], {}, leave_drained_ring),
-    "feed": Scenario(
-        ["feed-join", "feed-put 1", "feed-get", "feed-put 2", "feed-join"],
-        {"feed": [[1, 2], [1, 2]]},
-    ),
-    "feed that skips": Scenario(
-        ["feed-put 3"],
-        {"feed": [[2, 3], [2, 3]]},
-        fill_feed,
-        slow="skip",
-        midway=({"feed": [[2], [1, 2]]}, {"feed": [[2], [2]]}),
-    ),
-    "mutex": Scenario(
-        ["lock", "lock-miss", "consume", "lock", "transfer 1"],
-        {"owner_died": True},
-        leave_owner_died,
-    ),
-    "variables": Scenario(["temporary", "variable"], {"names": [*NAMES, "variable"]}),
-    "check": Scenario(["check", "queue-put 1", "check"], {"queue": [1]}),
-    "heap": Scenario(["churn 6"], {}),
-}
 
 
 def sweep_client(scenario, socket):
@@ -139,10 +43,10 @@ def sweep_client(scenario, socket):
     containers = (f"run-{number}" for number in itertools.count())
 
     def run(commands, crash_at=0):
-        scene = Scene(socket, next(containers), scenario.slow)
+        scene = scenario.scene(socket, next(containers), scenario.slow)
         scenario.prepare(scene)
         done, point = scene.act(commands, crash_at)
-        vars(scene).pop("peeks", None)
+        vars(scene).pop("held", None)
         return done, point, scene.aftermath()
 
     commands = scenario.commands
@@ -167,7 +71,7 @@ def sweep_wake():
             got = pool.submit(lambda scene=scene: stamp(scene.queue.get(timeout=PATIENCE)))
             until(lambda scene=scene: waiters(scene.client))
             _, point = scene.act(["queue-put 1"], ordinal)
-            until(lambda scene=scene: len(scene.client.status()["clients"]) == 1)
+            scene.until_alone()
             scene.queue.put(values(2))
             assert [got.result(), *scene.aftermath()["queue"]] in ([1, 2], [2])
             if not point:
@@ -175,12 +79,39 @@ def sweep_wake():
             fired.add(point)
 
 
-def waiters(client):
-    return [waiter for entry in client.status()["objects"] for waiter in entry["waiters"]]
+def sweep_notifier(name):
+    """An actor dies at each point of a command while others sleep with no timeout. They have to be
+    woken if what they wait for has happened. If not, another actor makes it happen."""
+    wake = WAKES[name]
+
+    def run(scene, ordinal):
+        wake.prepare(scene)
+        with contextlib.ExitStack() as running:
+            victim = running.enter_context(scene.actor([*wake.before, "stop", wake.by], ordinal))
+            if not stops(victim):
+                return report_of(victim).point
+            asleep = [running.enter_context(scene.actor([each])) for each in wake.sleepers]
+            until(lambda: len(waiters(scene.client)) == len(asleep))
+            victim.send_signal(signal.SIGCONT)
+            point = report_of(victim).point
+            if not wake.has_happened(scene):
+                scene.act([wake.by])
+            assert all(report_of(each).done for each in asleep)
+        return point
+
+    fired = set()
+    with tstage.Broker() as broker:
+        for ordinal in itertools.count(1):
+            scene = Scene(broker.socket, f"run-{ordinal}")
+            point = run(scene, ordinal)
+            scene.aftermath()
+            if not point:
+                return fired
+            fired.add(point)
 
 
 def broker_story(socket):
-    """Has the broker create, grow, recover, destroy, retire and remove. Returns what is left."""
+    """Has the broker create, grow, recover, destroy and retire."""
     scene = Scene(socket, "story")
     scene.feed.put(values(1))
     scene.queue.put(values(1))
@@ -190,16 +121,27 @@ def broker_story(socket):
     scene.act(["feed-join", "temporary", "lock"])
     assert scene.act(["queue-put 2"], "queue.staged") == (0, "queue.staged")
     left = scene.aftermath()
-    # A broker that dies in this request may or may not have carried it out.
-    remove = ["tstage", "rm", "--force", "--socket", socket, "container", "story"]
-    until(lambda: subprocess.run(remove, check=False).returncode == 0)
-    return left
+    assert left == NOTHING | {"queue": [1], "feed": [[1], [1]], "owner_died": True}
 
 
-def run_story_with_crash(ordinal):
+def eviction_story(socket):
+    """Has the broker free what a dead client held of a queue and a cache, and then evict."""
+    scene = CacheScene(socket, "story")
+    scene.queue.put(values(1))
+    fill = ["cache-put-huge 1", "cache-put-huge 2", "cache-put-huge 3", "cache-put 4"]
+    scene.act([*fill, "lease", "cache-get 1", "cache-claim 15"])
+    held = [scene.client.empty(3 * MIB // 2, "uint8", timeout=PATIENCE) for _ in range(3)]
+    del held
+    left = scene.aftermath()
+    assert left["queue"] == [1]
+    # After a restart the broker may be asked a second time.
+    assert left["cache"] in ([1], [])
+
+
+def run_story_with_crash(story, max_memory, ordinal):
     folder = tempfile.mkdtemp(dir="/dev/shm")
     socket = f"{folder}/socket"
-    options = ("--hugetlbfs", folder, "--max-memory", "14M")
+    options = ("--hugetlbfs", folder, "--max-memory", max_memory)
     brokers = [start_broker(PROGRAMS / "crashing_tstaged", socket, *options, crash_at=ordinal)]
 
     def restart():
@@ -209,7 +151,10 @@ def run_story_with_crash(ordinal):
     supervisor = threading.Thread(target=restart)
     supervisor.start()
     try:
-        left = broker_story(socket)
+        story(socket)
+        # A broker that dies in this request may or may not have carried it out.
+        remove = ["tstage", "rm", "--force", "--socket", socket, "container", "story"]
+        until(lambda: subprocess.run(remove, check=False).returncode == 0)
     finally:
         brokers[0].terminate()
         supervisor.join()
@@ -218,16 +163,13 @@ def run_story_with_crash(ordinal):
         files = list(Path(folder).glob("tstage.*"))
         shutil.rmtree(folder)
     assert (brokers[-1].returncode, files) == (0, []), said
-    return said[0][0].partition("crash ")[2].strip(), left
+    return said[0][0].partition("crash ")[2].strip()
 
 
-def sweep_broker(direction):
+def sweep_broker(story, max_memory, direction=1):
     fired = set()
-    expected = NOTHING | {"queue": [1], "feed": [[1], [1]], "owner_died": True}
     for ordinal in itertools.count(direction, direction):
-        point, left = run_story_with_crash(ordinal)
-        assert left == expected, f"point {ordinal}, {point}"
-        if not point:
+        if not (point := run_story_with_crash(story, max_memory, ordinal)):
             return fired
         fired.add(point)
 
@@ -259,10 +201,13 @@ def sweep_scenario(name):
         return sweep_client(SCENARIOS[name], broker.socket)
 
 
-SWEEPS = {name: lambda name=name: sweep_scenario(name) for name in SCENARIOS} | {
+SWEEPS = {
+    **{name: functools.partial(sweep_scenario, name) for name in SCENARIOS},
+    **{name: functools.partial(sweep_notifier, name) for name in WAKES},
     "sleeping consumer": sweep_wake,
-    "broker": lambda: sweep_broker(1),
-    "broker's surveys": lambda: sweep_broker(-1),
+    "broker": lambda: sweep_broker(broker_story, "14M"),
+    "broker's surveys": lambda: sweep_broker(broker_story, "14M", -1),
+    "broker's eviction": lambda: sweep_broker(eviction_story, "10M"),
     "migration": sweep_migration,
 }
 

@@ -1,11 +1,12 @@
-"""A real SIGSTOP inside allocations and checks. The others go on, or are told who is in the way."""
+"""A real SIGSTOP inside updates and checks. The others go on, or are told who is in the way."""
 
 import itertools
 
 import pytest
-from crash_scene import Scene, stamp, values
+from crash_scene import DTYPES, CacheScene, Scene, stamp, values
 from support.pages import MIB
 from support.processes import until
+from support.tables import bytes_in_use, until_memory_returns
 
 import tstage
 
@@ -54,3 +55,48 @@ def test_memory_that_a_stopped_client_keeps_is_refused_in_its_name(commands, poi
         ):
             scene.client.empty(21 * MIB, "uint8")
         assert scene.client.empty(21 * MIB, "uint8", timeout=60).nbytes == 21 * MIB
+
+
+def test_a_filler_stopped_at_any_point_holds_up_no_reader_of_the_cache(broker):
+    scene = CacheScene(broker.socket, "job")
+    first = list(range(12))
+    states = [first, [*first, 12], [*first[1:], 12], []]
+    seen = []
+    for ordinal in itertools.count(1):
+        scene.act(["cache-clear", *(f"cache-put {number}" for number in first)])
+        with scene.stopped_actor(
+            ["cache-put 12", "cache-discard 0", "cache-clear"], ordinal
+        ) as pid:
+            if pid is None:
+                break
+            seen.append(states.index(scene.show("cache-show")))
+    assert set(seen) == {0, 1, 2, 3}
+    scene.aftermath()
+
+
+@pytest.mark.parametrize("drop", ["cache-discard 1", "cache-clear", "cache-destroy"])
+def test_an_entry_that_is_dropped_stays_whole_until_its_reader_dies(broker, drop):
+    scene = Scene(broker.socket, "job")
+    scene.act(["cache-put-large 1"])
+    with scene.stopped_actor(["cache-get 1", "stop", "still-holds 1"]):
+        scene.act([drop])
+        for _ in range(3):
+            scene.act(["cache-put-large 2", "cache-put-large 3", "cache-clear"])
+            assert bytes_in_use(scene.client) > 0
+        scene.client.check()
+    until_memory_returns(scene.client)
+    scene.aftermath()
+
+
+@pytest.mark.parametrize("ending", [["lease-ack"], ["lease-release"], []])
+def test_a_lease_outlasts_its_destroyed_queue(broker, ending):
+    scene = Scene(broker.socket, "job")
+    for number in (1, 2):
+        scene.queue.put(values(number))
+    with scene.stopped_actor(["lease", "stop", *ending, "still-holds 1"]):
+        scene.queue.destroy()
+        assert bytes_in_use(scene.client) > 0
+        scene.queue = scene.client.queue("queue", DTYPES)
+        scene.act(["queue-put 3", "lease", "lease-ack", "queue-put 4"])
+        scene.client.check()
+    assert scene.aftermath()["queue"] == [4]
