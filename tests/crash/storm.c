@@ -16,23 +16,34 @@
 #include <unistd.h>
 
 #define STUCK_NS INT64_C(60000000000)
-#define MAX_KILLS 100000
 
 static struct worker workers[] = {
-    {.role = PRODUCER, .channel = QUEUE},
-    {.role = PRODUCER, .channel = QUEUE},
-    {.role = CONSUMER, .channel = QUEUE},
-    {.role = CONSUMER, .channel = QUEUE},
-    {.role = PRODUCER, .channel = MAP},
-    {.role = PRODUCER, .channel = MAP},
-    {.role = CONSUMER, .channel = MAP},
-    {.role = CONSUMER, .channel = MAP},
-    {.role = PRODUCER, .channel = FEED},
-    {.role = READER, .channel = FEED},
-    {.role = READER, .channel = FEED},
-    {.role = LOCKER},
-    {.role = LOCKER},
-    {.role = LOCKER},
+    {.role = PRODUCER, .channel = QUEUE, .take_turn = produce},
+    {.role = PRODUCER, .channel = QUEUE, .take_turn = produce},
+    {.role = CONSUMER, .channel = QUEUE, .take_turn = peek_or_consume},
+    {.role = CONSUMER, .channel = QUEUE, .take_turn = peek_or_consume},
+    {.role = PRODUCER, .channel = MAP, .take_turn = produce},
+    {.role = PRODUCER, .channel = MAP, .take_turn = produce},
+    {.role = CONSUMER, .channel = MAP, .take_turn = peek_or_consume},
+    {.role = CONSUMER, .channel = MAP, .take_turn = peek_or_consume},
+    {.role = PRODUCER, .channel = FEED, .take_turn = produce},
+    {.role = READER, .channel = FEED, .take_turn = read_feed},
+    {.role = READER, .channel = FEED, .take_turn = read_feed},
+    {.role = LOCKER, .take_turn = count_under_mutex},
+    {.role = LOCKER, .take_turn = count_under_mutex},
+    {.role = LOCKER, .take_turn = count_under_mutex},
+    {.role = PRODUCER, .channel = JOBS, .take_turn = produce},
+    {.role = CONSUMER, .channel = JOBS, .take_turn = do_job},
+    {.role = CONSUMER, .channel = JOBS, .take_turn = do_job},
+    {.role = WATCHER, .channel = JOBS, .take_turn = watch_jobs_and_snapshot},
+    {.role = WATCHER, .channel = JOBS, .take_turn = watch_jobs_and_snapshot},
+    {.role = PRODUCER, .channel = SNAPSHOT, .take_turn = publish},
+    {.role = PRODUCER, .channel = SNAPSHOT, .take_turn = publish},
+    {.role = READER, .channel = SNAPSHOT, .take_turn = read_latest},
+    {.role = PRODUCER, .channel = CACHE, .take_turn = fill_cache},
+    {.role = PRODUCER, .channel = CACHE, .take_turn = fill_cache},
+    {.role = READER, .channel = CACHE, .take_turn = read_cache},
+    {.role = READER, .channel = CACHE, .take_turn = read_cache},
 };
 enum {
     WORKERS = sizeof(workers) / sizeof(workers[0])
@@ -50,8 +61,12 @@ static int64_t now(void)
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static struct worker *reseeded(size_t i)
+_Static_assert(WORKERS + MAX_KILLS < MAX_LIVES, "a life has no place in the ledger");
+
+static struct worker *reborn(size_t i)
 {
+    static uint32_t lives;
+    workers[i].life = ++lives;
     for (int word = 0; word < 3; word++)
         workers[i].random[word] = (unsigned short)nrand48(randomness);
     return &workers[i];
@@ -73,7 +88,7 @@ static void await_progress(const struct worker *worker)
 
 static pid_t spawn(size_t i)
 {
-    struct worker *worker = reseeded(i);
+    struct worker *worker = reborn(i);
     pid_t child = fork();
     if (child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -105,6 +120,15 @@ static void pass_through(const struct worker *victim)
     tstage_lock_release(lock);
 }
 
+/* Whoever has not seen `ending` yet is woken by one more version. */
+static void end_the_storm(void)
+{
+    struct worker supervisor = {.client = client, .object = tables[SNAPSHOT]};
+    atomic_store(&ledger->ending, true);
+    while (!publish(&supervisor))
+        ;
+}
+
 /* Returns how many of the victims could have taken a tuple with them. */
 static uint64_t run_processes(long kills, int64_t *resume_ns)
 {
@@ -119,18 +143,19 @@ static uint64_t run_processes(long kills, int64_t *resume_ns)
         if (sleeper < WORKERS)
             kill(pids[sleeper], SIGSTOP);
         int64_t killed_at = now();
+        atomic_store(&ledger->killed[workers[victim].life], true);
         kill(pids[victim], SIGKILL);
         expect_end(pids[victim], SIGKILL);
         if (sleeper < WORKERS && sleeper != victim)
             kill(pids[sleeper], SIGCONT);
         pass_through(&workers[victim]);
         resume_ns[round] = now() - killed_at;
-        consumers_killed += workers[victim].role == CONSUMER;
+        consumers_killed += workers[victim].take_turn == peek_or_consume;
         pids[victim] = spawn(victim);
         if (round % 64 == 0)
             must(tstage_check(client, STUCK_NS));
     }
-    atomic_store(&ledger->ending, true);
+    end_the_storm();
     for (size_t i = 0; i < WORKERS; i++)
         expect_end(pids[i], 0);
     return consumers_killed;
@@ -141,16 +166,37 @@ static void run_threads(long rounds)
     pthread_t threads[WORKERS];
     for (size_t i = 0; i < WORKERS; i++) {
         workers[i].client = client;
-        pthread_create(&threads[i], NULL, work, reseeded(i));
+        pthread_create(&threads[i], NULL, work, reborn(i));
     }
     for (long round = 0; round < rounds; round++) {
         await_progress(&workers[(size_t)round % WORKERS]);
         if (round % 64 == 0)
             must(tstage_check(client, STUCK_NS));
     }
-    atomic_store(&ledger->ending, true);
+    end_the_storm();
     for (size_t i = 0; i < WORKERS; i++)
         pthread_join(threads[i], NULL);
+}
+
+static void empty_the_channels(void)
+{
+    struct worker supervisor = {.life = MAX_LIVES - 1, .object = tables[JOBS]};
+    for (uint64_t jobs = 1; jobs > 0; do_job(&supervisor))
+        must(tstage_object_size(tables[JOBS], STUCK_NS, &jobs));
+    while (consume(tables[QUEUE], QUEUE, 0) || consume(tables[MAP], MAP, 0))
+        ;
+    must(tstage_object_clear(tables[MAP], STUCK_NS));
+    must(tstage_object_clear(tables[CACHE], STUCK_NS));
+    must(tstage_snapshot_rewind(tables[SNAPSHOT], 0, STUCK_NS));
+}
+
+/* How many tuples were put for certain, and lack this part of their fate. */
+static uint64_t fates(enum channel channel, uint8_t lacking)
+{
+    uint64_t count = 0;
+    for (uint64_t id = 0; id < atomic_load(&ledger->next_id[channel]); id++)
+        count += (ledger->fate[channel][id] & (ACKNOWLEDGED | lacking)) == ACKNOWLEDGED;
+    return count;
 }
 
 static int compare_times(const void *a, const void *b)
@@ -166,7 +212,8 @@ int main(int argc, char **argv)
     if (rounds < 1 || rounds > MAX_KILLS)
         storm_fail("usage: storm processes KILLS SEED | storm threads ROUNDS SEED");
     randomness[1] = (unsigned short)strtol(argv[3], NULL, 10);
-    ledger = mmap(NULL, sizeof(*ledger), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    ledger = mmap(NULL, sizeof(*ledger), PROT_READ | PROT_WRITE,
+                  MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     must(tstage_connect(NULL, &client));
     must(tstage_mutex_open(client, "mutex", NULL, &mutex));
     for (enum channel channel = QUEUE; channel < CHANNELS; channel++)
@@ -177,24 +224,33 @@ int main(int argc, char **argv)
         run_threads(rounds);
     else
         consumers_killed = run_processes(rounds, resume_ns);
-    while (consume(tables[QUEUE], QUEUE, 0) || consume(tables[MAP], MAP, 0))
-        ;
-    must(tstage_object_clear(tables[MAP], STUCK_NS));
+    empty_the_channels();
     must(tstage_check(client, STUCK_NS));
 
-    uint64_t acknowledged = 0, undelivered = 0;
-    for (uint64_t id = 0; id < atomic_load(&ledger->next_id); id++) {
-        acknowledged += ledger->fate[id] & ACKNOWLEDGED;
-        undelivered += ledger->fate[id] == ACKNOWLEDGED;
-    }
     qsort(resume_ns, (size_t)rounds, sizeof(resume_ns[0]), compare_times);
-    printf("{\"acknowledged\": %" PRIu64 ", \"undelivered\": %" PRIu64
-           ", \"consumers_killed\": %" PRIu64 ", \"locks\": %" PRIu64
-           ", \"resume_median_us\": %" PRId64 ", \"resume_p99_us\": %" PRId64
-           ", \"resume_max_us\": %" PRId64 "}\n",
-           acknowledged, undelivered, consumers_killed, ledger->counted,
-           resume_ns[rounds / 2] / 1000, resume_ns[rounds * 99 / 100] / 1000,
-           resume_ns[rounds - 1] / 1000);
+    const struct {
+        const char *name;
+        uint64_t value;
+    } figures[] = {
+        {"acknowledged", fates(QUEUE, 0) + fates(MAP, 0)},
+        {"undelivered", fates(QUEUE, DELIVERED) + fates(MAP, DELIVERED)},
+        {"consumers_killed", consumers_killed},
+        {"locks", ledger->counted},
+        {"jobs", fates(JOBS, 0)},
+        {"jobs_lost", fates(JOBS, DELIVERED)},
+        {"jobs_inherited", ledger->jobs_inherited},
+        {"versions", ledger->progress[PRODUCER][SNAPSHOT]},
+        {"versions_read", ledger->progress[READER][SNAPSHOT]},
+        {"watcher_turns", ledger->progress[WATCHER][JOBS]},
+        {"cache_puts", ledger->next_id[CACHE]},
+        {"cache_hits", ledger->progress[READER][CACHE]},
+        {"resume_median_us", (uint64_t)resume_ns[rounds / 2] / 1000},
+        {"resume_p99_us", (uint64_t)resume_ns[rounds * 99 / 100] / 1000},
+        {"resume_max_us", (uint64_t)resume_ns[rounds - 1] / 1000},
+    };
+    for (size_t i = 0; i < sizeof(figures) / sizeof(figures[0]); i++)
+        printf("%s\"%s\": %" PRIu64, i ? ", " : "{", figures[i].name, figures[i].value);
+    puts("}");
     for (enum channel channel = QUEUE; channel < CHANNELS; channel++)
         tstage_object_close(tables[channel]);
     tstage_object_close(mutex);

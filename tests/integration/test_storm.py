@@ -30,8 +30,16 @@ def test_a_storm_tears_doubles_and_leaks_nothing(tmp_path, workers, rounds):
     assert broker.returncode == 0
 
     figures = json.loads(storm.stdout)
-    assert figures["acknowledged"] > 0
-    assert figures["locks"] > 0
+    for activity in (
+        "acknowledged",
+        "locks",
+        "jobs",
+        "versions_read",
+        "watcher_turns",
+        "cache_hits",
+    ):
+        assert figures[activity] > 0, activity
+    assert figures["jobs_lost"] == 0
     # Only a consumer that was killed with a tuple in its hands may take one with it.
     assert figures["undelivered"] <= figures["consumers_killed"]
     assert figures["undelivered"] <= status["containers"][0]["tuples_lost"]
