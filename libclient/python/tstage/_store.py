@@ -31,8 +31,9 @@ _LONGEST_PAUSE_S = 60.0
 # A full cache is offered one sample in this many, because encoding one takes time.
 _OFFERED_WHEN_FULL = 16
 
-# The generators are watched during this many misses, and then during one in this many.
-_WATCHED = 32
+# Looking at the generators takes about 0.2 ms, so it is done for the first misses and then seldom.
+_WATCHED_AT_FIRST = 8
+_WATCHED_EVERY = 64
 
 
 class Notice(enum.IntEnum):
@@ -205,7 +206,8 @@ class Store:
 
     def _make(self, make: Callable[[Any], Any], argument: Any) -> Any:
         self._misses += 1
-        if (self._misses > _WATCHED and self._misses % _WATCHED) or Notice.RANDOM in self._given:
+        watched = self._misses <= _WATCHED_AT_FIRST or self._misses % _WATCHED_EVERY == 0
+        if not watched or Notice.RANDOM in self._given:
             return make(argument)
         before = _generator_states()
         value = make(argument)
