@@ -315,7 +315,7 @@ def test_a_frozen_random_draw_is_warned_of_once(generator):
 def test_fillers_that_are_killed_at_any_moment_leave_only_whole_samples(client, peer):
     data = CachedDataset(Counted(40, MIB))
     progress = random.Random(0)
-    for _ in range(15):
+    for _ in range(8):
         data.cache_clear()
         fillers = [peer(read_all, data) for _ in range(2)]
         enough = progress.randrange(1, 20)

@@ -177,6 +177,16 @@ def test_our_worker_makes_no_copy_of_its_own(observer, monkeypatch, kind, size):
             batch[0].zero_()
 
 
+def test_loaders_that_read_in_other_ways_are_left_alone(observer):
+    class OnlyBatches:
+        def __getitems__(self, indices):
+            return indices
+
+    assert next(iter(DataLoader(OnlyBatches(), batch_sampler=[[4]], num_workers=1))).item() == 4
+    unbatched = DataLoader(filled([[1, 2]]), None, num_workers=1, collate_fn=default_collate)
+    assert next(iter(unbatched)).tolist() == [1, 2]
+
+
 def spoil(sample):
     kept = sample[0].clone(), sample[1]
     sample[0].fill_(255)

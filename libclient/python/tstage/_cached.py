@@ -181,7 +181,9 @@ class CachedFunction(_Cached, Generic[_Arguments, T]):
             raise TypeError(
                 f"cached() takes a function, not {type(function).__name__}; a name goes in name="
             )
-        functools.update_wrapper(self, function, updated=())
+        # Not its annotations, which may not pickle.
+        copied = "__module__", "__name__", "__qualname__", "__doc__"
+        functools.update_wrapper(self, function, assigned=copied, updated=())
         self._check_files = check_files
         super().__init__(name, memory_limit, _identity.of_function(function, version))
 

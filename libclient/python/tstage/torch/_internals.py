@@ -80,10 +80,13 @@ def fetcher_maker(loader: DataLoader[Any], collate_fn: Callable[[Any], Any]) -> 
 
 
 def only_reads_samples(make_fetcher: Any) -> bool:
-    """Whether a fetcher_maker() collates by default, with no function of the user's."""
-    return make_fetcher.keywords["collate_fn"] is _collate_quickly and all(
-        getattr(function, "__module__", "").startswith(("torch.", "tstage."))
-        for function in collate.default_collate_fn_map.values()
+    """Whether a fetcher_maker() makes batches by default, with no function of the user's."""
+    options = make_fetcher.keywords
+    modules = (getattr(each, "__module__", "") for each in collate.default_collate_fn_map.values())
+    return (
+        options["auto_collation"]
+        and options["collate_fn"] is _collate_quickly
+        and all(str(module).startswith(("torch.", "tstage.")) for module in modules)
     )
 
 

@@ -32,9 +32,9 @@ def _lender_of(dataset: Any) -> _Lend | None:
     kind = type(dataset)
     if kind is Subset and (lend := _lender_of(dataset.dataset)):
         return lambda indices: lend([dataset.indices[index] for index in indices])
-    if kind.__getitem__ is CachedDataset.__getitem__ and not hasattr(dataset, "__getitems__"):
-        return dataset._lend  # type: ignore[no-any-return]
-    return None
+    if not issubclass(kind, CachedDataset) or hasattr(dataset, "__getitems__"):
+        return None
+    return dataset._lend if kind.__getitem__ is CachedDataset.__getitem__ else None
 
 
 class _Lending:
