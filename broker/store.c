@@ -251,7 +251,7 @@ static enum store_file_kind classify(struct store_file *file, const struct stat 
     uint64_t number =
         digits && *digits >= '1' && *digits <= '9' ? strtoull(digits, &suffix, 10) : 0;
     file->region = (uint32_t)number;
-    if (number == 0 || number > SHM_MAX_REGION_NUMBER)
+    if (number % SHM_REGIONS == 0 || number > SHM_MAX_REGION_NUMBER)
         return STORE_UNKNOWN;
     return !suffix[0]                        ? STORE_REGION
            : strcmp(suffix, UNFINISHED) == 0 ? STORE_UNFINISHED

@@ -158,10 +158,13 @@ SLOW_PATH int client_attach(tstage_client *client)
         client_reference(client);
         client->attached = true;
         client->users = 1;
-        if (client->closed)
+        if (client->closed) {
             client_leave_and_unlock(client);
-        else
+        } else {
+            client->users += UNCOUNTED_USERS;
+            stashes_open(client->stashes);
             client_unlock(client);
+        }
     }
     pthread_mutex_unlock(&client->naming);
     return status;

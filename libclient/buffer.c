@@ -9,36 +9,46 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-int tensors_obtain(tstage_client *client, tstage_tensor **out, size_t count)
+static SLOW_PATH int obtain_under_guard(tstage_client *client, tstage_tensor **out)
 {
     int status = client_lock_attached(client);
     if (status != TSTAGE_OK)
         return status;
-    size_t obtained = 0;
-    for (; obtained < count; obtained++) {
-        tstage_tensor *tensor = client->spare_tensors;
-        if (USUALLY(tensor))
-            client->spare_tensors = tensor->next_spare;
-        else if (!(tensor = malloc(sizeof(*tensor))))
-            break;
-        tensor->client = client;
-        tensor->generation = process_generation;
-        atomic_init(&tensor->references, 1);
-        atomic_init(&tensor->state, TENSOR_LIVE);
-        tensor->origin = TENSOR_WRAPPED;
-        tensor->cell = NULL;
-        tensor->object = NULL;
-        tensor->pinned = false;
-        tensor->stream = NULL;
-        out[obtained] = tensor;
-    }
-    client->users += obtained;
+    tstage_tensor *tensor = client->spare_tensors;
+    if (tensor)
+        client->spare_tensors = tensor->next_spare;
+    else
+        tensor = malloc(sizeof(*tensor));
+    client->users += tensor != NULL;
     client_unlock(client);
-    if (obtained == count)
-        return TSTAGE_OK;
-    while (obtained > 0)
-        tstage_tensor_release(out[--obtained]);
-    return fail(TSTAGE_RESOURCE_EXHAUSTED, "this process is out of memory");
+    if (!tensor)
+        return fail(TSTAGE_RESOURCE_EXHAUSTED, "this process is out of memory");
+    tensor->client = client;
+    tensor->generation = process_generation;
+    tensor->stash = stash_of_thread(client->stashes);
+    tensor_reset(tensor);
+    *out = tensor;
+    return TSTAGE_OK;
+}
+
+int tensors_obtain(tstage_client *client, tstage_tensor **out, size_t count)
+{
+    size_t obtained = 0;
+    struct stash *stash = client ? stash_of_thread(client->stashes) : NULL;
+    if (stash && stash_try(stash)) {
+        while (obtained < count && USUALLY(stash->spares))
+            out[obtained++] = stash_take_spare(stash);
+        stash_leave(stash);
+    }
+    for (; RARELY(obtained < count); obtained++) {
+        int status = obtain_under_guard(client, &out[obtained]);
+        if (status != TSTAGE_OK) {
+            while (obtained > 0)
+                tstage_tensor_release(out[--obtained]);
+            return status;
+        }
+    }
+    return TSTAGE_OK;
 }
 
 static void let_go(tstage_tensor *tensor)
@@ -62,9 +72,8 @@ static void let_go(tstage_tensor *tensor)
         shm_event_notify(released);
 }
 
-static HOT_INLINE void tensor_give_up(tstage_tensor *tensor)
+static SLOW_PATH void give_up_under_guard(tstage_tensor *tensor)
 {
-    let_go(tensor);
     tstage_client *client = tensor->client;
     client_lock(client);
     tensor->next_spare = client->spare_tensors;
@@ -72,15 +81,56 @@ static HOT_INLINE void tensor_give_up(tstage_tensor *tensor)
     client_leave_and_unlock(client);
 }
 
+static HOT_INLINE void keep_as_spare(tstage_tensor *tensor)
+{
+    struct stash *stash = tensor->stash;
+    if (!stash_try(stash)) {
+        give_up_under_guard(tensor);
+        return;
+    }
+    tensor->next_spare = stash->spares;
+    stash->spares = tensor;
+    stash->users--;
+    stash_leave(stash);
+}
+
+static void tensor_give_up(tstage_tensor *tensor)
+{
+    let_go(tensor);
+    tensor_reset(tensor);
+    keep_as_spare(tensor);
+}
+
+static SLOW_PATH void release_any(tstage_tensor *tensor)
+{
+    /* The only reference cannot be shared meanwhile, which spares an atomic operation. */
+    if (atomic_load_explicit(&tensor->references, memory_order_acquire) == 1 ||
+        atomic_fetch_sub(&tensor->references, 1) == 1)
+        gpu_release(tensor, tensor_give_up);
+}
+
+/* The usual tensor has nothing to reset but its origin and its state. */
 HOT_PATH void tstage_tensor_release(tstage_tensor *tensor)
 {
-    if (RARELY(!tensor || tensor->generation != process_generation))
+    if (RARELY(!tensor) || RARELY(tensor->generation != process_generation))
         return;
-    /* The only reference cannot be shared meanwhile, which spares an atomic operation. */
-    if (RARELY(atomic_load_explicit(&tensor->references, memory_order_acquire) != 1) &&
-        atomic_fetch_sub(&tensor->references, 1) != 1)
+    if (RARELY(atomic_load_explicit(&tensor->references, memory_order_acquire) != 1) ||
+        RARELY(tensor->origin != TENSOR_OWNED) ||
+        RARELY((uintptr_t)tensor->cell | (uintptr_t)tensor->stream) || gpu_may_be_using(tensor)) {
+        release_any(tensor);
         return;
-    gpu_release(tensor, tensor_give_up);
+    }
+    bool owns = atomic_load_explicit(&tensor->state, memory_order_relaxed) != TENSOR_SPENT;
+    /* A sleeper who is flagged after this look finds the block in its next slice. */
+    if (owns && RARELY(shm_event_has_sleepers(&tensor->client->space.root->released))) {
+        release_any(tensor);
+        return;
+    }
+    if (owns)
+        shm_block_release(tensor->block);
+    atomic_init(&tensor->state, TENSOR_LIVE);
+    tensor->origin = TENSOR_WRAPPED;
+    keep_as_spare(tensor);
 }
 
 int block_alloc(struct call *call, const struct tstage_spec *spec, uint64_t nbytes,
@@ -115,8 +165,8 @@ static SLOW_PATH int apply_options(const struct tstage_tensor_opts *opts, struct
                : status;
 }
 
-HOT_PATH int tstage_tensor_alloc(tstage_client *client, const struct tstage_spec *spec,
-                                 const struct tstage_tensor_opts *opts, tstage_tensor **out)
+static SLOW_PATH HOT_PATH int allocate(tstage_client *client, const struct tstage_spec *spec,
+                                       const struct tstage_tensor_opts *opts, tstage_tensor **out)
 {
     uint64_t nbytes = 0;
     tstage_tensor *tensor;
@@ -145,6 +195,44 @@ HOT_PATH int tstage_tensor_alloc(tstage_client *client, const struct tstage_spec
         tensor->device = device;
     *out = tensor;
     return TSTAGE_OK;
+}
+
+/* The first try, in the manner of warm.h. The spec is copied as it is checked. */
+static HOT_INLINE bool reuse(tstage_client *client, const struct tstage_spec *spec,
+                             tstage_tensor *tensor)
+{
+    uint64_t nbytes = shm_dtype_size(spec->dtype);
+    uint32_t rank = (uint32_t)spec->rank;
+    if (RARELY(!tensor) || RARELY(rank > TSTAGE_MAX_RANK) ||
+        RARELY(client->device.kind != DEVICE_HOST))
+        return false;
+    tensor->spec.dtype = spec->dtype;
+    tensor->spec.rank = (int32_t)rank;
+    for (uint32_t i = 0; i < rank; i++)
+        nbytes = shm_grow_size(nbytes, tensor->spec.shape[i] = spec->shape[i]);
+    if (RARELY(nbytes - 1 >= SHM_MAX_TENSOR_BYTES))
+        return false;
+    struct shm_block *block = shm_block_reuse(&client->space, nbytes);
+    if (RARELY(!block))
+        return false;
+    shm_tensor_label(block, &tensor->spec, nbytes);
+    tensor_bind_plain(tensor, block, nbytes, NULL, false);
+    return true;
+}
+
+HOT_PATH int tstage_tensor_alloc(tstage_client *client, const struct tstage_spec *spec,
+                                 const struct tstage_tensor_opts *opts, tstage_tensor **out)
+{
+    if (RARELY(!client) || RARELY(!spec) || (opts && (opts->size != sizeof(*opts) || opts->device)))
+        return allocate(client, spec, opts, out);
+    struct stash *stash = stash_of_thread(client->stashes);
+    if (!stash_try(stash))
+        return allocate(client, spec, opts, out);
+    bool done = reuse(client, spec, stash->spares);
+    if (USUALLY(done))
+        *out = stash_take_spare(stash);
+    stash_leave(stash);
+    return USUALLY(done) ? TSTAGE_OK : allocate(client, spec, opts, out);
 }
 
 int tstage_tensor_wrap(tstage_client *client, const struct tstage_spec *spec, const void *data,

@@ -61,6 +61,8 @@ static void after_fork_in_child(void)
         client->attached = false;
         client->may_hold_more = false;
         client->users = 0;
+        for (int i = 0; i < STASHES; i++)
+            atomic_store(&client->stashes[i].is_open, false);
         memset(client->objects, 0, sizeof(client->objects));
     }
     pthread_mutex_init(&all_clients_guard, NULL);
@@ -104,10 +106,7 @@ SLOW_PATH void client_unreference(tstage_client *client)
     pthread_mutex_lock(&all_clients_guard);
     LIST_REMOVE(client, siblings);
     pthread_mutex_unlock(&all_clients_guard);
-    for (tstage_tensor *spare; (spare = client->spare_tensors);) {
-        client->spare_tensors = spare->next_spare;
-        free(spare);
-    }
+    spares_free(&client->spare_tensors);
     free(client);
 }
 

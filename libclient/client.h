@@ -3,17 +3,17 @@
 #pragma once
 
 #include "link.h"
-#include "tensor.h"
+#include "stash.h"
 
 #include <shm/watch.h>
 
 #include <sys/queue.h>
-#include <sys/single_threaded.h>
 
 /* Differs between a process and its forked child. A handle records it, to tell whose it is. */
 extern uint32_t process_generation;
 
 #define OBJECT_BUCKETS 256
+#define UNCOUNTED_USERS (UINT64_C(1) << 62)
 
 /* Lock order: naming, mapping, talking, guard. */
 struct tstage_client {
@@ -29,7 +29,9 @@ struct tstage_client {
     pthread_mutex_t guard; /* never held for long */
     bool attached;
     _Atomic bool may_hold_more; /* than its handles account for, so the broker has to look */
-    uint64_t users; /* tensors, open objects, calls, and the client until it is shut down */
+    /* Tensors, open objects, calls, and the client until it is shut down. Until then it has
+     * UNCOUNTED_USERS too, which stand for those that the stashes count. */
+    uint64_t users;
     _Atomic uint64_t references; /* handles that point here, and one while it is attached */
     tstage_tensor *spare_tensors;
     LIST_HEAD(, tstage_object) objects[OBJECT_BUCKETS]; /* the open ones, by id */
@@ -42,20 +44,17 @@ struct tstage_client {
     uint64_t instance;
     char container[SHM_MAX_CONTAINER_NAME + 1];
     LIST_ENTRY(tstage_client) siblings;
+    struct stash stashes[STASHES];
 };
 
-/* Every hand-off takes the guard four times. No thread is ever started while it is held, so a
- * process with one thread can leave it alone. */
 static inline void client_lock(tstage_client *client)
 {
-    if (!__libc_single_threaded)
-        pthread_mutex_lock(&client->guard);
+    pthread_mutex_lock(&client->guard);
 }
 
 static inline void client_unlock(tstage_client *client)
 {
-    if (!__libc_single_threaded)
-        pthread_mutex_unlock(&client->guard);
+    pthread_mutex_unlock(&client->guard);
 }
 
 /* Makes the wait sets of an attached client look again, after a change that is private to it. */

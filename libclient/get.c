@@ -29,9 +29,7 @@ int table_read(struct call *call, const int32_t *indices, const struct tstage_sp
     SHM_EACH_COMPONENT (i, read.wanted) {
         tstage_tensor *tensor = handles[next];
         if (status == TSTAGE_OK) {
-            tensor_bind(tensor, read.tuple.parts[i], read.cells[i] ? TENSOR_HELD : TENSOR_OWNED);
-            tensor->cell = read.cells[i];
-            tensor->readonly = read.shared >> i & 1;
+            tensor_bind_read(tensor, &read, i);
             gpu_receive(tensor, &call->object->device);
             out[next] = tensor;
         } else {

@@ -178,8 +178,8 @@ int tstage_iterator_make(tstage_iterator *iterator, tstage_object *source, uint3
 static enum shm_status attempt_next(struct call *call, struct shm_read *read)
 {
     const struct shm_handle *source = &call->object->handle;
-    if (source->kind->paced)
-        pace_get(call, call->object);
+    if (source->kind->paced && !call->started)
+        pace_get(call->object, call->timeout_ns);
     return source->kind->next(&call->op, source, call->reader, &call->key, read);
 }
 

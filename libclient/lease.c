@@ -5,25 +5,32 @@
 
 tstage_lease *lease_obtain(tstage_object *queue)
 {
-    client_lock(queue->client);
-    tstage_lease *lease = queue->spare_leases;
-    if (USUALLY(lease))
-        queue->spare_leases = lease->next_spare;
-    client_unlock(queue->client);
-    if (RARELY(!lease) && !(lease = malloc(sizeof(*lease))))
+    struct stash *stash = stash_of_thread(queue->client->stashes);
+    tstage_lease *lease = NULL;
+    if (stash_try(stash)) {
+        lease = stash->spare_leases;
+        stash->spare_leases = lease ? lease->next_spare : NULL;
+        stash_leave(stash);
+    }
+    if (!lease && !(lease = malloc(sizeof(*lease))))
         return NULL;
     lease->queue = queue;
     lease->generation = process_generation;
+    lease->stash = stash;
     return lease;
 }
 
 void lease_give_up(tstage_lease *lease)
 {
     tstage_object *queue = lease->queue;
-    client_lock(queue->client);
-    lease->next_spare = queue->spare_leases;
-    queue->spare_leases = lease;
-    client_unlock(queue->client);
+    struct stash *stash = lease->stash;
+    if (stash_try(stash)) {
+        lease->next_spare = stash->spare_leases;
+        stash->spare_leases = lease;
+        stash_leave(stash);
+    } else {
+        free(lease);
+    }
     object_leave(queue);
 }
 
@@ -32,16 +39,23 @@ uint32_t tstage_lease_attempt(const tstage_lease *lease)
     return lease->shared.attempt;
 }
 
+static SLOW_PATH int acknowledge(const tstage_lease *lease, int64_t timeout_ns)
+{
+    struct call call;
+    call_init(&call, lease->queue->client, lease->queue, timeout_ns);
+    call.outlasts_close = true;
+    return CALL_RUN(&call, shm_lease_ack(&call.op, &lease->queue->handle, &lease->shared));
+}
+
 HOT_PATH int tstage_lease_ack(tstage_lease **lease, int64_t timeout_ns)
 {
     if (!lease || !*lease || (*lease)->generation != process_generation)
         return fail(TSTAGE_FAILED_PRECONDITION,
                     "this lease has ended already, or belongs to the parent process");
     tstage_object *queue = (*lease)->queue;
-    struct call call;
-    call_init(&call, queue->client, queue, timeout_ns);
-    call.outlasts_close = true;
-    int status = CALL_RUN(&call, shm_lease_ack(&call.op, &queue->handle, &(*lease)->shared));
+    int status = shm_lease_ack_one(&queue->client->space, &queue->handle, &(*lease)->shared)
+                     ? TSTAGE_OK
+                     : acknowledge(*lease, timeout_ns);
     if (status == TSTAGE_OK) {
         lease_give_up(*lease);
         *lease = NULL;

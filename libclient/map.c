@@ -3,6 +3,7 @@
 #include "get.h"
 #include "open.h"
 #include "put.h"
+#include "warm.h"
 
 #include <shm/tables.h>
 
@@ -19,10 +20,31 @@ static enum shm_status attempt_put(struct call *call, const struct shm_tuple *tu
     return shm_map_put(&call->op, &call->object->handle, call->key, tuple);
 }
 
+static SLOW_PATH HOT_PATH int put(tstage_object *map, int64_t key, const int32_t *indices,
+                                  tstage_tensor *const *values, size_t count, int64_t timeout_ns)
+{
+    return table_put(map, &shm_map_kind, attempt_put, &key, indices, values, count, timeout_ns);
+}
+
+static HOT_INLINE bool put_one(tstage_object *map, int64_t key, struct shm_block *block,
+                               int64_t timeout_ns)
+{
+    (void)timeout_ns;
+    struct shm_op op;
+    struct shm_tuple tuple;
+    shm_op_init(&op, &map->client->space, SHM_PLACE_HOST);
+    shm_expect_put(op.hints, &map->handle);
+    shm_tuple_init(&tuple);
+    shm_tuple_add(&tuple, 0, block);
+    return shm_map_put(&op, &map->handle, key, &tuple) == SHM_OK;
+}
+
 HOT_PATH int tstage_map_put(tstage_object *map, int64_t key, const int32_t *indices,
                             tstage_tensor *const *values, size_t count, int64_t timeout_ns)
 {
-    return table_put(map, &shm_map_kind, attempt_put, &key, indices, values, count, timeout_ns);
+    return !indices && warm_put(map, &shm_map_kind, put_one, key, values, count, timeout_ns)
+               ? TSTAGE_OK
+               : put(map, key, indices, values, count, timeout_ns);
 }
 
 static enum shm_status attempt_get(struct call *call, struct shm_read *read)
@@ -30,10 +52,33 @@ static enum shm_status attempt_get(struct call *call, struct shm_read *read)
     return shm_map_get(&call->op, &call->object->handle, call->key, read);
 }
 
+static SLOW_PATH HOT_PATH int get(tstage_object *map, int64_t key, const int32_t *indices,
+                                  tstage_tensor **out, size_t count, int64_t timeout_ns)
+{
+    return table_get(map, &shm_map_kind, attempt_get, &key, indices, out, count, timeout_ns);
+}
+
+static HOT_INLINE bool get_one(tstage_object *map, int64_t key, tstage_tensor *tensor,
+                               int64_t timeout_ns)
+{
+    (void)timeout_ns;
+    struct shm_op op;
+    struct shm_read read;
+    shm_op_init(&op, &map->client->space, SHM_PLACE_HOST);
+    read.wanted = 1;
+    read.accepts = NULL;
+    if (shm_map_get(&op, &map->handle, key, &read) != SHM_OK)
+        return false;
+    tensor_bind_read(tensor, &read, 0);
+    return true;
+}
+
 HOT_PATH int tstage_map_get(tstage_object *map, int64_t key, const int32_t *indices,
                             tstage_tensor **out, size_t count, int64_t timeout_ns)
 {
-    return table_get(map, &shm_map_kind, attempt_get, &key, indices, out, count, timeout_ns);
+    return !indices && warm_get(map, &shm_map_kind, get_one, key, out, count, timeout_ns)
+               ? TSTAGE_OK
+               : get(map, key, indices, out, count, timeout_ns);
 }
 
 static enum shm_status attempt_peek(struct call *call, struct shm_read *read)

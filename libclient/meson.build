@@ -30,6 +30,7 @@ client_sources = files(
   'queue.c',
   'request.c',
   'snapshot.c',
+  'stash.c',
   'table.c',
   'tensor.c',
   'thread.c',
@@ -58,6 +59,8 @@ if not get_option('python')
   # Compiled as one program, so that a hand-off is inlined across the layers.
   whole_program = cc.get_id() == 'gcc' ? ['-flto=auto'] : []
   whole_program += cc.get_supported_arguments('-mtls-dialect=gnu2')
+  # Each of a hand-off's checks passes, so a branch costs less than combining it with the next.
+  whole_program += cc.get_id() == 'gcc' ? ['--param=logical-op-non-short-circuit=0'] : []
   # Never unloaded, because it registers fork handlers and hands out static strings.
   tstage_lib = shared_library(
     'tstage',

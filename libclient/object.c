@@ -17,10 +17,6 @@ void object_unreference(tstage_object *object)
         return;
     client_unreference(object->client);
     free(object->lock);
-    for (tstage_lease *spare; (spare = object->spare_leases);) {
-        object->spare_leases = spare->next_spare;
-        free(spare);
-    }
     free(object);
 }
 

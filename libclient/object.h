@@ -3,13 +3,14 @@
 
 #include "client.h"
 
-#include <shm/tables.h>
+#include <shm/queue_one.h>
 
 #define OBJECT_CLOSING (UINT64_C(1) << 63)
 
 struct tstage_object {
     tstage_client *client;
     _Atomic uint32_t generation;
+    const struct shm_kind *warm_kind; /* its kind if warm.h serves it, else NULL */
     /* Calls, whatever keeps the object open, and the handle until it sets OBJECT_CLOSING. */
     _Atomic uint64_t uses;
     _Atomic uint32_t references;            /* the handle, and one while it is open */
@@ -18,9 +19,9 @@ struct tstage_object {
     _Atomic uint32_t stalled_by;  /* the holder of a lock for which a poll waited in vain, or 0 */
     _Atomic uint32_t bound_in;    /* the generation in which a cache's handle was bound */
     struct shm_contents contents; /* that it is bound to; under the client's guard */
+    struct shm_known_rings known_rings;
     struct device device;
-    tstage_lock *lock;          /* a mutex has one holder at a time, so one will do */
-    tstage_lease *spare_leases; /* under the client's guard */
+    tstage_lock *lock; /* a mutex has one holder at a time, so one will do */
     struct tstage_object_opts definition;
     LIST_ENTRY(tstage_object) siblings;
     tstage_object *next_to_close;
@@ -32,13 +33,6 @@ struct tstage_lock {
     uint32_t generation;
     _Atomic uint32_t references;
     bool owner_died;
-};
-
-struct tstage_lease {
-    tstage_object *queue; /* entered */
-    uint32_t generation;
-    tstage_lease *next_spare;
-    struct shm_lease shared;
 };
 
 void object_lock_naming(tstage_client *client);

@@ -15,6 +15,9 @@ static void describe(tstage_object *object)
 {
     const struct shm_definition *definition = &object->handle.definition;
     object->device = device_in(definition);
+    bool is_plain = definition->component_count == 1 && object->device.kind == DEVICE_HOST;
+    object->known_rings = SHM_NO_KNOWN_RINGS;
+    object->warm_kind = is_plain ? object->handle.kind : NULL;
     object->definition = TSTAGE_OBJECT_OPTS(.components = definition->components,
                                             .component_count = definition->component_count,
                                             .flags = definition->flags & SHM_PUBLIC_FLAGS,

@@ -157,7 +157,7 @@ int table_put(tstage_object *object, const struct shm_kind *kind, put_attempt *a
         return status;
     struct call call;
     call_init(&call, object->client, object, timeout_ns);
-    shm_expect_put(&call.op, &object->handle);
+    shm_expect_put(call.op.hints, &object->handle);
     call.key = *key;
     uint64_t selected = 0;
     status = select_components(object, indices, values, count, &selected);

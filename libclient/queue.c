@@ -4,6 +4,7 @@
 #include "open.h"
 #include "pace.h"
 #include "put.h"
+#include "warm.h"
 
 #include <inttypes.h>
 
@@ -15,38 +16,92 @@ int tstage_queue_open(tstage_client *client, const char *name,
 
 static enum shm_status attempt_put(struct call *call, const struct shm_tuple *tuple)
 {
-    pace_put(call, call->object);
+    if (!call->started)
+        pace_put(call->object, call->timeout_ns);
     return shm_queue_put(&call->op, &call->object->handle, tuple);
 }
 
-HOT_PATH int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values, size_t count,
-                              int64_t timeout_ns)
+static SLOW_PATH HOT_PATH int put(tstage_object *queue, tstage_tensor *const *values, size_t count,
+                                  int64_t timeout_ns)
 {
     return table_put(queue, &shm_queue_kind, attempt_put, &(int64_t){0}, NULL, values, count,
                      timeout_ns);
 }
 
+static HOT_INLINE bool put_one(tstage_object *queue, int64_t key, struct shm_block *block,
+                               int64_t timeout_ns)
+{
+    (void)key;
+    pace_put(queue, timeout_ns);
+    return shm_queue_put_one(&queue->client->space, &queue->handle, &queue->known_rings, block);
+}
+
+HOT_PATH int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values, size_t count,
+                              int64_t timeout_ns)
+{
+    return warm_put(queue, &shm_queue_kind, put_one, 0, values, count, timeout_ns)
+               ? TSTAGE_OK
+               : put(queue, values, count, timeout_ns);
+}
+
+/* A get that has waited has the shorter way too, since this attempt is what its latency is. */
 static enum shm_status attempt_get(struct call *call, struct shm_read *read)
 {
-    pace_get(call, call->object);
-    return shm_queue_get(&call->op, &call->object->handle, read);
+    tstage_object *queue = call->object;
+    struct shm_taken taken = {.spec = &read->refused};
+    if (!call->started) {
+        pace_get(queue, call->timeout_ns);
+    } else if (queue->warm_kind &&
+               shm_queue_get_one(call->op.space, &queue->handle, &queue->known_rings, &taken)) {
+        read->tuple.parts[0] = taken.block;
+        read->cells[0] = NULL;
+        read->shared = taken.has_readers;
+        return SHM_OK;
+    }
+    return shm_queue_get(&call->op, &queue->handle, read);
+}
+
+static SLOW_PATH HOT_PATH int get(tstage_object *queue, tstage_tensor **out, size_t count,
+                                  int64_t timeout_ns)
+{
+    return table_get(queue, &shm_queue_kind, attempt_get, &(int64_t){0}, NULL, out, count,
+                     timeout_ns);
+}
+
+static HOT_INLINE void bind_taken(tstage_tensor *tensor, const struct shm_taken *taken)
+{
+    tensor_bind_plain(tensor, taken->block, taken->nbytes, taken->cell, taken->has_readers);
+}
+
+static HOT_INLINE bool get_one(tstage_object *queue, int64_t key, tstage_tensor *tensor,
+                               int64_t timeout_ns)
+{
+    (void)key;
+    struct shm_taken taken = {.spec = &tensor->spec};
+    pace_get(queue, timeout_ns);
+    if (!shm_queue_get_one(&queue->client->space, &queue->handle, &queue->known_rings, &taken))
+        return false;
+    bind_taken(tensor, &taken);
+    return true;
 }
 
 HOT_PATH int tstage_queue_get(tstage_object *queue, tstage_tensor **out, size_t count,
                               int64_t timeout_ns)
 {
-    int64_t position = 0;
-    return table_get(queue, &shm_queue_kind, attempt_get, &position, NULL, out, count, timeout_ns);
+    return warm_get(queue, &shm_queue_kind, get_one, 0, out, count, timeout_ns)
+               ? TSTAGE_OK
+               : get(queue, out, count, timeout_ns);
 }
 
 static enum shm_status attempt_lease(struct call *call, struct shm_read *read)
 {
-    pace_get(call, call->object);
+    if (!call->started)
+        pace_get(call->object, call->timeout_ns);
     return shm_queue_lease(&call->op, &call->object->handle, read, call->lease);
 }
 
-HOT_PATH int tstage_queue_lease(tstage_object *queue, tstage_tensor **out, size_t count,
-                                int64_t timeout_ns, tstage_lease **lease)
+static SLOW_PATH int lease_any(tstage_object *queue, tstage_tensor **out, size_t count,
+                               int64_t timeout_ns, tstage_lease **lease)
 {
     int status = object_enter(queue, &shm_queue_kind);
     if (status != TSTAGE_OK)
@@ -65,6 +120,36 @@ HOT_PATH int tstage_queue_lease(tstage_object *queue, tstage_tensor **out, size_
     else
         lease_give_up(ours);
     return status;
+}
+
+/* The stash is ours, so the queue is not closing, and the lease can simply add its use. */
+static HOT_INLINE bool lease_one(tstage_object *queue, struct stash *stash, tstage_tensor **out,
+                                 int64_t timeout_ns, tstage_lease **lease)
+{
+    tstage_lease *ours = stash->spare_leases;
+    if (RARELY(!ours || !stash->spares))
+        return false;
+    struct shm_taken taken = {.spec = &stash->spares->spec};
+    pace_get(queue, timeout_ns);
+    if (!shm_queue_lease_one(&queue->client->space, &queue->handle, &queue->known_rings, &taken,
+                             &ours->shared))
+        return false;
+    atomic_fetch_add_explicit(&queue->uses, 1, memory_order_relaxed);
+    stash->spare_leases = ours->next_spare;
+    ours->queue = queue;
+    *lease = ours;
+    bind_taken(*out = stash_take_spare(stash), &taken);
+    return true;
+}
+
+HOT_PATH int tstage_queue_lease(tstage_object *queue, tstage_tensor **out, size_t count,
+                                int64_t timeout_ns, tstage_lease **lease)
+{
+    struct stash *stash = warm_enter(queue, &shm_queue_kind, out, count);
+    bool done = stash && lease_one(queue, stash, out, timeout_ns, lease);
+    if (stash)
+        stash_leave(stash);
+    return done ? TSTAGE_OK : lease_any(queue, out, count, timeout_ns, lease);
 }
 
 static enum shm_status attempt_peek(struct call *call, struct shm_read *read)

@@ -36,9 +36,36 @@ struct tstage_tensor {
     tstage_object *object; /* the variable or cache that it keeps open, or NULL */
     struct shm_pin pin;    /* only if it is cached */
     tstage_tensor *next_spare;
+    struct stash *stash; /* to which it goes back */
     struct tstage_spec spec;
     int64_t strides[TSTAGE_MAX_RANK]; /* only if it is wrapped */
 };
+
+/* Makes a handle blank, as spares are. Nobody else can see it, so the stores need no order. */
+static inline void tensor_reset(tstage_tensor *tensor)
+{
+    atomic_init(&tensor->references, 1);
+    atomic_init(&tensor->state, TENSOR_LIVE);
+    tensor->origin = TENSOR_WRAPPED;
+    tensor->pinned = false;
+    tensor->stream = NULL;
+    tensor->cell = NULL;
+    tensor->object = NULL;
+}
+
+/* For a block in plain host memory whose spec the handle has already. */
+static HOT_INLINE void tensor_bind_plain(tstage_tensor *tensor, struct shm_block *block,
+                                         uint64_t nbytes, shm_cell *cell, bool readonly)
+{
+    tensor->origin = cell ? TENSOR_HELD : TENSOR_OWNED;
+    tensor->readonly = readonly;
+    tensor->block = block;
+    if (cell)
+        tensor->cell = cell;
+    tensor->data = shm_block_payload(block);
+    tensor->nbytes = nbytes;
+    tensor->device = device_of_node(DEVICE_NO_NODE);
+}
 
 /* Checks that a tensor is there to be read. */
 int tensor_check_live(const tstage_tensor *tensor);

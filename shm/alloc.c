@@ -54,12 +54,31 @@ static bool fits(const struct shm_block *block, struct shm_want want)
            !(want.unextended && shm_load(&block->more_cells));
 }
 
+static uint64_t visits_earned(struct shm_want want)
+{
+    return VISITS_PER_ALLOCATION + want.units / PAGE_UNITS;
+}
+
+/* Makes an idle block ours. `next` is the block after it in a list of `length`. */
+static HOT_INLINE void claim(const struct shm_op *op, struct shm_block *block, shm_ref next,
+                             uint64_t length)
+{
+    atomic_store_explicit(&block->held, 0, memory_order_relaxed);
+    shm_store(&block->owner, op->space->client);
+    SHM_CRASH_POINT("alloc.recycled");
+
+    /* In a long list a consumer is done with the next block, so it is fetched while the caller
+     * fills this one. */
+    op->hints->block = length == 1 ? block : shm_address(op->space, next, SHM_UNIT);
+    if (length >= STREAMING_LIST_LENGTH)
+        shm_will_fill(op->hints->block);
+}
+
 static enum shm_status recycle(struct shm_op *op, struct shm_class *list, struct shm_want want,
                                struct shm_block **out)
 {
     uint64_t length = shm_load(&list->count);
-    uint64_t budget =
-        shm_load(&list->search_budget) + VISITS_PER_ALLOCATION + want.units / PAGE_UNITS;
+    uint64_t budget = shm_load(&list->search_budget) + visits_earned(want);
     budget = shm_min(budget, length);
     if (RARELY(budget == 0))
         return SHM_OK;
@@ -80,16 +99,8 @@ static enum shm_status recycle(struct shm_op *op, struct shm_class *list, struct
     SHM_CRASH_POINT("alloc.found");
     if (RARELY(!found))
         return SHM_OK;
-    atomic_store_explicit(&block->held, 0, memory_order_relaxed);
-    shm_store(&block->owner, op->space->client);
-    SHM_CRASH_POINT("alloc.recycled");
+    claim(op, block, next, length);
     *out = block;
-
-    /* In a long list a consumer is done with the next block, so it is fetched while the caller
-     * fills this one. */
-    op->hints->block = length == 1 ? block : shm_address(op->space, next, SHM_UNIT);
-    if (length >= STREAMING_LIST_LENGTH)
-        shm_will_fill(op->hints->block);
     return SHM_OK;
 }
 
@@ -198,4 +209,36 @@ enum shm_status shm_block_alloc(struct shm_op *op, struct shm_want want, struct 
     status = obtain(op, want, out);
     shm_lane_leave(op);
     return status;
+}
+
+static HOT_INLINE struct shm_block *reuse_next(const struct shm_op *op, struct shm_want want)
+{
+    struct shm_class *list = &op->lane->classes[shm_size_class(want.units)];
+    struct shm_span span;
+    if (RARELY(shm_load(&list->warmth) != SHM_WARM) ||
+        !shm_block_is_at(op->space, shm_load(&list->next), SHM_UNIT, &span))
+        return NULL;
+    struct shm_block *block = (struct shm_block *)span.at;
+    uint64_t length = shm_load(&list->count);
+    /* [idle] as in shm_block_is_idle(). */
+    if (RARELY(!length || shm_load_acquire(&block->owner) != 0) || RARELY(!fits(block, want)) ||
+        (shm_block_was_held(block) &&
+         (shm_load(&block->more_cells) || shm_inline_cell_set(block, 0))))
+        return NULL;
+    shm_ref next = shm_load(&block->next);
+    shm_store(&list->search_budget, shm_load(&list->search_budget) + visits_earned(want) - 1);
+    shm_store(&list->next, next);
+    claim(op, block, next, length);
+    return block;
+}
+
+struct shm_block *shm_block_reuse(struct shm_space *space, uint64_t nbytes)
+{
+    struct shm_op op;
+    shm_op_init(&op, space, SHM_PLACE_HOST);
+    if (!shm_lane_enter_at_once(&op))
+        return NULL;
+    struct shm_block *block = reuse_next(&op, shm_want_payload(nbytes, SHM_PLACE_HOST));
+    shm_lane_leave(&op);
+    return block;
 }

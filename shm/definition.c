@@ -32,7 +32,7 @@ const char *shm_dtype_name(int32_t dtype)
 
 size_t shm_dtype_size(int32_t dtype)
 {
-    return dtype > 0 && dtype < SHM_DTYPE_LIMIT ? dtypes[dtype].size : 0;
+    return USUALLY((uint32_t)dtype < SHM_DTYPE_LIMIT) ? dtypes[dtype].size : 0;
 }
 
 const char *shm_declaration_problem(const struct tstage_spec *spec)
@@ -74,12 +74,10 @@ bool shm_specs_agree(const struct tstage_spec *a, const struct tstage_spec *b)
 {
     if (a->dtype != b->dtype)
         return false;
-    if (a->rank < 0 || b->rank < 0)
-        return true;
     if (a->rank != b->rank)
-        return false;
+        return a->rank < 0 || b->rank < 0;
     for (int32_t i = 0; i < a->rank; i++)
-        if (a->shape[i] != b->shape[i] && a->shape[i] >= 0 && b->shape[i] >= 0)
+        if (RARELY(a->shape[i] != b->shape[i]) && a->shape[i] >= 0 && b->shape[i] >= 0)
             return false;
     return true;
 }

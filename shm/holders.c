@@ -86,16 +86,11 @@ SLOW_PATH enum shm_status shm_holders_reserve(struct shm_op *op, struct shm_bloc
 
 shm_cell *shm_holders_add(struct shm_op *op, struct shm_block *block, uint16_t flags)
 {
-    atomic_store_explicit(&block->held, 1, memory_order_relaxed);
     struct shm_cells run = shm_cells_first(block);
     do {
         for (uint32_t i = 0; i < run.count; i++) {
             if (cell_value(&run.cells[i]) == 0) {
-                /* Relaxed: the release of the owner, or of its lock, publishes this. */
-                atomic_store_explicit(&run.cells[i],
-                                      (uint16_t)(shm_client_slot(op->space->client) | flags),
-                                      memory_order_relaxed);
-                SHM_CRASH_POINT("holder.added");
+                shm_cell_set(op->space->client, block, &run.cells[i], flags);
                 return &run.cells[i];
             }
         }

@@ -2,18 +2,10 @@
 
 #include <shm/alloc.h>
 
-#include <time.h>
-
 /* Each block after the first doubles the number of records. */
 #define FIRST_RECORDS 16
 #define MAX_LEASES 16384
 #define MAX_LEASES_REPORTED 1024
-
-/* The body of the first block. */
-struct shm_lease_list {
-    shm_word first_free;
-    shm_word serials;
-};
 
 /* An acknowledgement changes the owners of a tuple, the free list and two counters. */
 SHM_TXN_FITS(TSTAGE_MAX_COMPONENTS + 4, TSTAGE_MAX_COMPONENTS);
@@ -24,11 +16,6 @@ struct cursor {
     uint64_t passed;     /* records */
     uint64_t first, end; /* the numbers of the block's records */
 };
-
-static struct shm_lease_list *list_in(struct shm_block *first)
-{
-    return shm_block_body(first);
-}
 
 static uint64_t records_after(uint64_t records)
 {
@@ -150,11 +137,11 @@ SLOW_PATH enum shm_status shm_leases_grow(struct shm_op *op, const struct shm_ha
         shm_store(&records[i].next_free, i + 1 < count ? start + (i + 1) * size : 0);
     }
     shm_store(&block->link, 0);
-    shm_store(&list_in(block)->serials, 0);
+    shm_store(&shm_lease_list_in(block)->serials, 0);
 
     first = first ? first : block;
     shm_txn_set(op, &block->self, &block->owner, shm_contents_owner(queue));
-    shm_txn_set(op, &first->self, &list_in(first)->first_free, start);
+    shm_txn_set(op, &first->self, &shm_lease_list_in(first)->first_free, start);
     if (at.block)
         shm_txn_publish(op, &at.block->self, &at.block->link, shm_block_ref(block));
     else
@@ -162,70 +149,29 @@ SLOW_PATH enum shm_status shm_leases_grow(struct shm_op *op, const struct shm_ha
     return shm_txn_end(op, SHM_OK);
 }
 
-enum shm_status shm_lease_find_free(struct shm_op *op, const struct shm_handle *queue,
-                                    struct shm_lease *lease)
+struct shm_block *shm_leases_first_block(struct shm_op *op, const struct shm_handle *queue)
 {
-    for (;;) {
-        shm_ref first = shm_load(&queue->shared->leases);
-        lease->first_block = first ? block_of_records(op, first, FIRST_RECORDS) : NULL;
-        if (first && !lease->first_block)
-            return shm_fault(op);
-        shm_ref ref = first ? shm_load(&list_in(lease->first_block)->first_free) : 0;
-        if (USUALLY(ref)) {
-            lease->record = shm_address(op->space, ref, sizeof(*lease->record));
-            if (lease->record && ref % SHM_LINE == 0 && shm_load(&lease->record->self) == ref &&
-                shm_load(&lease->record->state) == SHM_LEASE_FREE)
-                return SHM_OK;
-            shm_op_bad_reference(op, ref);
-            return shm_fault(op);
-        }
-        enum shm_status status = shm_leases_grow(op, queue);
-        if (status != SHM_OK)
-            return status;
-    }
+    return block_of_records(op, shm_load(&queue->shared->leases), FIRST_RECORDS);
 }
 
-/* A few milliseconds behind shm_now(), and much cheaper. */
-static uint64_t roughly_now(void)
+enum shm_status shm_lease_find_record(struct shm_op *op, const struct shm_handle *queue,
+                                      struct shm_lease *lease)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    return (uint64_t)(now.tv_sec * SHM_SECOND + now.tv_nsec);
-}
-
-void shm_lease_hold(struct shm_op *op, struct shm_lease *lease, shm_ref tuple)
-{
-    struct shm_lease_record *record = lease->record;
-    if (USUALLY(tuple)) {
-        /* These mean nothing while the record is free, and a gap among serials does no harm. */
-        struct shm_lease_list *list = list_in(lease->first_block);
-        uint64_t serial = shm_load(&list->serials);
-        shm_store(&list->serials, serial + 1);
-        shm_store(&record->serial, serial);
-        shm_store(&record->tuple, tuple);
-        shm_store(&record->attempt, 1);
-        shm_txn_set(op, &lease->first_block->self, &list->first_free, shm_load(&record->next_free));
-    } else {
-        shm_txn_add(op, &record->self, &record->attempt, 1);
-    }
-    lease->attempt = (uint32_t)shm_min(shm_load(&record->attempt), UINT32_MAX);
-    shm_store(&record->since, roughly_now());
-    shm_txn_set(op, &record->self, &record->state, op->space->client);
-    SHM_CRASH_POINT("lease.held");
-}
-
-enum shm_status shm_lease_end(struct shm_op *op, const struct shm_handle *queue,
-                              struct shm_lease_record *record, uint64_t bytes)
-{
-    struct shm_block *first = block_of_records(op, shm_load(&queue->shared->leases), FIRST_RECORDS);
-    if (!first)
+    /* A queue from format 1 may have tuples and no records yet. */
+    enum shm_status status = shm_load(&queue->shared->leases) ? SHM_OK : shm_leases_grow(op, queue);
+    if (status != SHM_OK)
+        return status;
+    lease->first_block = shm_leases_first_block(op, queue);
+    if (!lease->first_block)
         return shm_fault(op);
-    shm_store(&record->next_free, shm_load(&list_in(first)->first_free));
-    shm_txn_set(op, &first->self, &list_in(first)->first_free, shm_load(&record->self));
-    struct shm_counts counts = shm_defer_count_out(op, queue, bytes);
-    shm_txn_publish(op, &record->self, &record->state, SHM_LEASE_FREE);
-    shm_count_out(queue, counts);
-    return SHM_OK;
+    const shm_word *first_free = &shm_lease_list_in(lease->first_block)->first_free;
+    if (!lease->record && !shm_load(first_free))
+        status = shm_leases_grow(op, queue);
+    if (status != SHM_OK || lease->record ||
+        (lease->record = shm_lease_free_record(op->space, lease->first_block)))
+        return status;
+    shm_op_bad_reference(op, shm_load(first_free));
+    return shm_fault(op);
 }
 
 static void give_back(struct shm_lease_record *record)
@@ -254,7 +200,8 @@ enum shm_status shm_lease_ack(struct shm_op *op, const struct shm_handle *queue,
     if (status != SHM_OK)
         return status;
     shm_tuple_dispose(op, &lease->tuple);
-    status = shm_update_end(op, out, shm_lease_end(op, queue, lease->record, lease->tuple.bytes));
+    shm_lease_end(op, queue, lease->first_block, lease->record, lease->tuple.bytes);
+    status = shm_update_end(op, out, SHM_OK);
     if (status == SHM_OK)
         shm_notify_left(queue);
     return status;
@@ -299,7 +246,7 @@ void shm_leases_report(struct shm_op *op, const struct shm_handle *queue, struct
 
 static bool check_free_list(struct shm_tally *tally, struct shm_block *first, uint64_t free_records)
 {
-    shm_ref ref = shm_load(&list_in(first)->first_free);
+    shm_ref ref = shm_load(&shm_lease_list_in(first)->first_free);
     for (; ref && free_records > 0; free_records--) {
         const struct shm_lease_record *record =
             ref % SHM_LINE ? NULL : shm_address(tally->op->space, ref, sizeof(*record));

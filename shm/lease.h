@@ -12,6 +12,8 @@
 
 #include <shm/tables.h>
 
+#include <time.h>
+
 #define SHM_LEASE_FREE 0
 #define SHM_LEASE_RETURNED 1
 
@@ -25,6 +27,17 @@ struct shm_lease_record {
     shm_word since;
 };
 
+/* The body of the first block. */
+struct shm_lease_list {
+    shm_word first_free;
+    shm_word serials;
+};
+
+static inline struct shm_lease_list *shm_lease_list_in(struct shm_block *first)
+{
+    return shm_block_body(first);
+}
+
 static inline bool shm_leases_may_be_returned(const struct shm_side *out)
 {
     return RARELY(shm_load(&out->returns) != shm_load(&out->returns_seen));
@@ -36,8 +49,8 @@ struct shm_counts {
     uint64_t tuples, bytes;
 };
 
-static inline struct shm_counts shm_defer_count_out(struct shm_op *op,
-                                                    const struct shm_handle *queue, uint64_t bytes)
+static HOT_INLINE struct shm_counts
+shm_defer_count_out(struct shm_op *op, const struct shm_handle *queue, uint64_t bytes)
 {
     struct shm_side *out = &queue->shared->out;
     struct shm_counts counts = {shm_load(&out->tuples) + 1, shm_load(&out->bytes) + bytes};
@@ -54,7 +67,7 @@ static inline void shm_count_out(const struct shm_handle *queue, struct shm_coun
 }
 
 /* After a tuple has left for good. In a finished queue, others may be waiting for its end. */
-static inline void shm_notify_left(const struct shm_handle *queue)
+static HOT_INLINE void shm_notify_left(const struct shm_handle *queue)
 {
     shm_notify_room(queue);
     if (RARELY(shm_load(&queue->shared->finished)))
@@ -65,21 +78,74 @@ static inline void shm_notify_left(const struct shm_handle *queue)
  * of a queue that has never had a tuple. */
 enum shm_status shm_leases_grow(struct shm_op *op, const struct shm_handle *queue);
 
-/* The caller of these four holds the `out` lock. */
+/* The caller of the next six holds the `out` lock. */
 
 /* Finds the returned record at a position, oldest first. If there are too few, *found is NULL and
  * the position is made relative to the ring. */
 enum shm_status shm_lease_find_returned(struct shm_op *op, const struct shm_handle *queue,
                                         uint64_t *position, struct shm_lease_record **found);
-/* Finds the record that the next lease will use. It may make one, in a transaction of its own. */
-enum shm_status shm_lease_find_free(struct shm_op *op, const struct shm_handle *queue,
-                                    struct shm_lease *lease);
+/* NULL sets op->fault. */
+struct shm_block *shm_leases_first_block(struct shm_op *op, const struct shm_handle *queue);
+/* Sets the lease's first block and, unless it has a returned one, the free record that it will use.
+ * It may make one, in a transaction of its own. */
+enum shm_status shm_lease_find_record(struct shm_op *op, const struct shm_handle *queue,
+                                      struct shm_lease *lease);
+
+/* NULL if there is none, or the reference is bad. */
+static HOT_INLINE struct shm_lease_record *shm_lease_free_record(const struct shm_space *space,
+                                                                 struct shm_block *first)
+{
+    shm_ref ref = shm_load(&shm_lease_list_in(first)->first_free);
+    struct shm_lease_record *record = shm_address(space, ref, sizeof(*record));
+    return USUALLY(record && ref % SHM_LINE == 0) && USUALLY(shm_load(&record->self) == ref) &&
+                   USUALLY(shm_load(&record->state) == SHM_LEASE_FREE)
+               ? record
+               : NULL;
+}
+
+/* A few milliseconds behind shm_now(), and much cheaper. */
+static inline uint64_t shm_roughly_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return (uint64_t)(now.tv_sec * SHM_SECOND + now.tv_nsec);
+}
+
 /* Makes the record ours. With a `tuple`, it is the free one, and leaves the free list. */
-void shm_lease_hold(struct shm_op *op, struct shm_lease *lease, shm_ref tuple);
+static HOT_INLINE void shm_lease_hold(struct shm_op *op, struct shm_lease *lease, shm_ref tuple)
+{
+    struct shm_lease_record *record = lease->record;
+    if (USUALLY(tuple)) {
+        /* These mean nothing while the record is free, and a gap among serials does no harm. */
+        struct shm_lease_list *list = shm_lease_list_in(lease->first_block);
+        uint64_t serial = shm_load(&list->serials);
+        shm_store(&list->serials, serial + 1);
+        shm_store(&record->serial, serial);
+        shm_store(&record->tuple, tuple);
+        shm_store(&record->attempt, 1);
+        shm_txn_set(op, &lease->first_block->self, &list->first_free, shm_load(&record->next_free));
+    } else {
+        shm_txn_add(op, &record->self, &record->attempt, 1);
+    }
+    lease->attempt = (uint32_t)shm_min(shm_load(&record->attempt), UINT32_MAX);
+    shm_store(&record->since, shm_roughly_now());
+    shm_txn_set(op, &record->self, &record->state, op->space->client);
+    SHM_CRASH_POINT("lease.held");
+}
+
 /* Frees the record and counts its tuple out of the queue, after the steps that give the tuple a new
  * owner. This has the transaction's trigger. */
-enum shm_status shm_lease_end(struct shm_op *op, const struct shm_handle *queue,
-                              struct shm_lease_record *record, uint64_t bytes);
+static HOT_INLINE void shm_lease_end(struct shm_op *op, const struct shm_handle *queue,
+                                     struct shm_block *first, struct shm_lease_record *record,
+                                     uint64_t bytes)
+{
+    shm_word *first_free = &shm_lease_list_in(first)->first_free;
+    shm_store(&record->next_free, shm_load(first_free));
+    shm_txn_set(op, &first->self, first_free, shm_load(&record->self));
+    struct shm_counts counts = shm_defer_count_out(op, queue, bytes);
+    shm_txn_publish(op, &record->self, &record->state, SHM_LEASE_FREE);
+    shm_count_out(queue, counts);
+}
 
 /* A queue's operations of the same names (kind.h). */
 void shm_leases_report(struct shm_op *op, const struct shm_handle *queue, struct shm_report *to);

@@ -44,6 +44,7 @@ shm_sources = files(
   'object.c',
   'pause.c',
   'queue.c',
+  'queue_one.c',
   'recovery.c',
   'ring.c',
   'snapshot.c',

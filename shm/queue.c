@@ -5,14 +5,11 @@
  * touches the old one again, and the consumer that drains that one frees it.
  *
  * A lease moves a tuple from the ring to a record (lease.h). Returned ones come before the ring. */
+#include "queue.h"
 #include "lease.h"
 
 #define FIRST_RING_SLOTS 256
 #define LARGEST_RING_SLOTS 8192
-
-/* How many gets ahead a consumer with a backlog prefetches a tuple, and the ring's slots. */
-#define LOOKAHEAD 4
-#define SLOT_LOOKAHEAD 16
 
 /* A put or a get changes the owners of a tuple, two counters and perhaps a lease, and has a
  * trigger. */
@@ -48,7 +45,7 @@ static enum shm_status begin_ring(struct shm_op *op, const struct shm_handle *qu
     shm_object_set(op, queue, &shared->in.queue.ring, ref);
     shm_object_set(op, queue, &shared->in.queue.credit, slots - 1);
     shm_txn_trigger(op, &queue->block->self, &shared->rings_published);
-    /* [ring-published] release: pairs with rings_ahead(). */
+    /* [ring-published] release: pairs with shm_rings_ahead(). */
     atomic_fetch_add_explicit(&shared->rings_published, 1, memory_order_release);
     SHM_CRASH_POINT("queue.ring-published");
     return shm_txn_end(op, SHM_OK);
@@ -120,14 +117,6 @@ enum shm_status shm_queue_put(struct shm_op *op, const struct shm_handle *queue,
     return status;
 }
 
-/* How many published rings the consumers have not left yet. */
-static uint32_t rings_ahead(const struct shm_object *shared)
-{
-    /* [ring-published] acquire: shows the new ring, and the last put into the one before. */
-    uint32_t published = atomic_load_explicit(&shared->rings_published, memory_order_acquire);
-    return published - (uint32_t)shm_load(&shared->out.queue.rings_left);
-}
-
 /* Finds the ring that holds a position, and makes the position relative to it. Frees drained rings
  * on the way. SHM_END means only that the position does not exist now; `ring` is then the last, if
  * there is one. */
@@ -135,7 +124,7 @@ static enum shm_status locate(struct shm_op *op, const struct shm_handle *queue,
                               struct shm_ring *ring)
 {
     struct shm_side *out = &queue->shared->out;
-    uint32_t ahead = rings_ahead(queue->shared);
+    uint32_t ahead = shm_rings_ahead(queue->shared);
     for (shm_ref ref = ahead ? shm_load(&out->queue.ring) : 0; ahead > 0; ahead--) {
         enum shm_status status = shm_ring_at(op, ref, ring);
         if (status != SHM_OK)
@@ -196,31 +185,19 @@ static SLOW_PATH enum shm_status await(struct shm_op *op, const struct shm_handl
     return wait;
 }
 
-/* Looks at the producers' tail if the credit is spent, and prefetches what the next gets need. */
-static uint64_t consumer_credit(const struct shm_op *op, const struct shm_side *out,
-                                const struct shm_ring *ring)
-{
-    uint64_t known = shm_load(&out->queue.credit);
-    uint32_t oldest = shm_ring_tail(&ring->rte->cons);
-    shm_will_read(shm_ring_slot(ring, oldest + (known > SLOT_LOOKAHEAD ? SLOT_LOOKAHEAD : 0)));
-    uint64_t credit = known ? known : shm_ring_count(ring);
-    for (uint32_t ahead = known ? LOOKAHEAD : 1; ahead <= LOOKAHEAD && ahead < credit; ahead++)
-        shm_will_take(op->space, *shm_ring_slot(ring, oldest + ahead));
-    return credit;
-}
-
 /* Finds the oldest tuple, and the consumers' credit in its ring. The event is left alone unless
  * their ring is empty, for observing it would cost the producer a cache miss. */
 static HOT_INLINE enum shm_status await_oldest(struct shm_op *op, const struct shm_handle *queue,
                                                struct spot *spot, uint64_t *credit)
 {
     const struct shm_side *out = &queue->shared->out;
-    if (USUALLY(rings_ahead(queue->shared)) && !shm_leases_may_be_returned(out)) {
+    if (USUALLY(shm_rings_ahead(queue->shared)) && !shm_leases_may_be_returned(out)) {
         *spot = (struct spot){0};
         enum shm_status status = shm_ring_at(op, shm_load(&out->queue.ring), &spot->ring);
         if (status != SHM_OK)
             return status;
-        *credit = consumer_credit(op, out, &spot->ring);
+        *credit =
+            shm_consumer_credit(op->space, out, &spot->ring, shm_ring_tail(&spot->ring.rte->cons));
         if (USUALLY(*credit))
             return SHM_OK;
     }
@@ -245,8 +222,12 @@ static void pop_ring(struct shm_op *op, const struct shm_handle *queue, const st
 static HOT_INLINE enum shm_status dequeue(struct shm_op *op, const struct shm_handle *queue,
                                           const struct spot *spot, uint64_t credit, uint64_t bytes)
 {
-    if (RARELY(spot->returned))
-        return shm_lease_end(op, queue, spot->returned, bytes);
+    if (RARELY(spot->returned)) {
+        struct shm_block *first = shm_leases_first_block(op, queue);
+        if (first)
+            shm_lease_end(op, queue, first, spot->returned, bytes);
+        return first ? SHM_OK : shm_fault(op);
+    }
     struct shm_counts counts = shm_defer_count_out(op, queue, bytes);
     pop_ring(op, queue, &spot->ring, credit);
     shm_count_out(queue, counts);
@@ -286,8 +267,8 @@ static enum shm_status lease_oldest(struct shm_op *op, const struct shm_handle *
     shm_ref head = tuple_at(&spot);
     lease->record = spot.returned;
     status = shm_read_prepare(op, queue, head, read);
-    if (status == SHM_OK && USUALLY(!spot.returned))
-        status = shm_lease_find_free(op, queue, lease);
+    if (status == SHM_OK)
+        status = shm_lease_find_record(op, queue, lease);
     if (status == SHM_OK)
         status = shm_read_share(op, read);
     if (status != SHM_OK)

@@ -17,18 +17,21 @@ static uint64_t format_of(const struct tstage_spec *spec)
     return SHM_BLOCK_TENSOR | (uint64_t)spec->dtype << 8 | (uint64_t)spec->rank << 16;
 }
 
-enum shm_status shm_tensor_alloc(struct shm_op *op, const struct tstage_spec *spec, uint64_t nbytes,
-                                 uint32_t place, struct shm_block **out)
+void shm_tensor_label(struct shm_block *block, const struct tstage_spec *spec, uint64_t nbytes)
 {
-    enum shm_status status = shm_block_alloc(op, shm_want_payload(nbytes, place), out);
-    if (status != SHM_OK)
-        return status;
-    struct shm_block *block = *out;
     shm_store_if_new(&block->nbytes, nbytes);
     shm_store_if_new(&block->format, format_of(spec));
     for (int32_t i = 0; i < spec->rank; i++)
         shm_store_if_new(&block->shape[i], (uint64_t)spec->shape[i]);
-    return SHM_OK;
+}
+
+enum shm_status shm_tensor_alloc(struct shm_op *op, const struct tstage_spec *spec, uint64_t nbytes,
+                                 uint32_t place, struct shm_block **out)
+{
+    enum shm_status status = shm_block_alloc(op, shm_want_payload(nbytes, place), out);
+    if (status == SHM_OK)
+        shm_tensor_label(*out, spec, nbytes);
+    return status;
 }
 
 void shm_tensor_spec(const struct shm_block *tensor, struct tstage_spec *spec)
@@ -40,17 +43,36 @@ void shm_tensor_spec(const struct shm_block *tensor, struct tstage_spec *spec)
         spec->shape[i] = (int64_t)shm_load(&tensor->shape[i]);
 }
 
+bool shm_tensor_describe(const struct shm_block *block, uint64_t room, struct tstage_spec *spec,
+                         uint64_t *nbytes)
+{
+    uint64_t format = shm_load(&block->format), rank = format >> 16;
+    uint64_t bytes = shm_dtype_size(dtype_of(format));
+    if (RARELY(rank > TSTAGE_MAX_RANK) || RARELY((format & 0xff) != SHM_BLOCK_TENSOR))
+        return false;
+    spec->dtype = dtype_of(format);
+    spec->rank = (int32_t)rank;
+    for (uint64_t i = 0; i < rank; i++) {
+        spec->shape[i] = (int64_t)shm_load(&block->shape[i]);
+        bytes = shm_grow_size(bytes, spec->shape[i]);
+    }
+    uint64_t checked;
+    if (RARELY(!bytes)) {
+        if (shm_tensor_problem(spec, &checked))
+            return false;
+        bytes = checked;
+    }
+    *nbytes = bytes;
+    return USUALLY(bytes == shm_load(&block->nbytes)) && USUALLY(bytes <= room);
+}
+
 static bool is_sound_tensor(const struct shm_block *block, uint64_t bytes_after)
 {
     struct tstage_spec spec;
-    uint64_t nbytes;
-    shm_tensor_spec(block, &spec);
     uint64_t room = RARELY(shm_place_is_gpu(shm_load(&block->place)))
                         ? bytes_after * SHM_GPU_SCALE
                         : bytes_after - SHM_PAYLOAD_OFFSET;
-    return USUALLY(shm_load(&block->format) == format_of(&spec)) &&
-           USUALLY(!shm_tensor_problem(&spec, &nbytes)) &&
-           USUALLY(nbytes == shm_load(&block->nbytes) && nbytes <= room);
+    return shm_tensor_describe(block, room, &spec, &(uint64_t){0});
 }
 
 struct shm_block *shm_tensor_at(struct shm_op *op, shm_ref ref)

@@ -56,6 +56,15 @@ static inline void tensor_bind(tstage_tensor *tensor, struct shm_block *block,
     }
 }
 
+/* Binds a handle to one component of a read that has succeeded. */
+static inline void tensor_bind_read(tstage_tensor *tensor, const struct shm_read *read,
+                                    uint64_t index)
+{
+    tensor_bind(tensor, read->tuple.parts[index], read->cells[index] ? TENSOR_HELD : TENSOR_OWNED);
+    tensor->cell = read->cells[index];
+    tensor->readonly = read->shared >> index & 1;
+}
+
 /* Names a tensor from an object near a GPU after that object, and pins it. */
 static inline void gpu_receive(tstage_tensor *tensor, const struct device *object)
 {
@@ -75,10 +84,16 @@ static inline int gpu_await(const tstage_tensor *tensor, int64_t *timeout_ns)
     return tensor_meets_gpu(tensor) ? gpu_await_slowly(tensor, timeout_ns) : TSTAGE_OK;
 }
 
+/* False only if the client has never pinned or imported a region. */
+static inline bool gpu_may_be_using(const tstage_tensor *tensor)
+{
+    return RARELY(tensor->client->gpu);
+}
+
 /* Calls `give_up` once no GPU is using the buffer, which may be later and on another thread. */
 static inline void gpu_release(tstage_tensor *tensor, void (*give_up)(tstage_tensor *))
 {
-    if (USUALLY(!tensor->client->gpu) || !gpu_defer_slowly(tensor, give_up))
+    if (!gpu_may_be_using(tensor) || !gpu_defer_slowly(tensor, give_up))
         give_up(tensor);
 }
 

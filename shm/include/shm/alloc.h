@@ -15,6 +15,10 @@ struct shm_block *shm_block_take(struct shm_op *op, struct shm_want want, enum s
 /* Makes a block ours, outside any update, until shm_block_release(). */
 enum shm_status shm_block_alloc(struct shm_op *op, struct shm_want want, struct shm_block **out);
 
+/* The same for a tensor in plain host memory, if the next block of our lane is idle and fits. NULL
+ * means that nothing has changed. It is to shm_block_alloc() what queue_one.h is to tables.h. */
+struct shm_block *shm_block_reuse(struct shm_space *space, uint64_t nbytes);
+
 static inline void shm_block_release(struct shm_block *block)
 {
     /* [idle] release: our use of the block ends before shm_block_is_idle() lets it be reused. */

@@ -49,6 +49,16 @@ const char *shm_declaration_problem(const struct tstage_spec *spec);
 const char *shm_tensor_problem(const struct tstage_spec *spec, uint64_t *nbytes);
 const char *shm_definition_problem(const struct shm_definition *definition);
 
+/* Multiplies a tensor's bytes so far by one of its sizes. A result of 0 is empty, or invalid, and
+ * shm_tensor_problem() tells which. */
+static inline uint64_t shm_grow_size(uint64_t bytes, int64_t size)
+{
+    int64_t product;
+    if (RARELY(__builtin_mul_overflow((int64_t)bytes, size, &product)) || RARELY(product < 0))
+        return 0;
+    return (uint64_t)product;
+}
+
 /* Whether two specs can describe one tensor; what either leaves open matches anything. */
 bool shm_specs_agree(const struct tstage_spec *a, const struct tstage_spec *b);
 bool shm_definitions_equal(const struct shm_definition *a, const struct shm_definition *b);

@@ -11,6 +11,9 @@
 #define USUALLY(condition) __builtin_expect_with_probability(!!(condition), 1, 0.999)
 #define RARELY(condition) __builtin_expect_with_probability(!!(condition), 0, 0.999)
 
+/* Makes the compiler keep a pointer as it is, and not compute it again from its parts. */
+#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
+
 static inline void shm_pause(void)
 {
 #if defined(__x86_64__)

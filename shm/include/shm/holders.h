@@ -29,6 +29,19 @@ bool shm_cells_next(struct shm_op *op, struct shm_cells *run);
 /* Whether a cell is set without one of the `ignored` flags, or the chain cannot be followed. */
 bool shm_any_cell_set(struct shm_op *op, struct shm_block *block, uint16_t ignored);
 
+/* The same, among the block's own cells alone. */
+static inline bool shm_inline_cell_set(const struct shm_block *block, uint16_t ignored)
+{
+    unsigned found = 0;
+#pragma GCC unroll 16
+    for (int i = 0; i < SHM_INLINE_CELLS; i++) {
+        /* [idle] acquire: pairs with shm_cell_release(). */
+        uint16_t cell = atomic_load_explicit(&block->cells[i], memory_order_acquire);
+        found |= cell & ignored ? 0 : cell;
+    }
+    return found;
+}
+
 /* Relaxed: the release of the owner, or of its lock, publishes the flag with the cells. */
 static inline bool shm_block_was_held(const struct shm_block *block)
 {
@@ -58,6 +71,16 @@ shm_cell *shm_holders_add(struct shm_op *op, struct shm_block *block, uint16_t f
 
 /* Both steps for a view of a block that we own, outside any update. */
 enum shm_status shm_holders_add_view(struct shm_op *op, struct shm_block *block, shm_cell **out);
+
+/* The cell is a free one of the block's. */
+static inline void shm_cell_set(uint32_t client, struct shm_block *block, shm_cell *cell,
+                                uint16_t flags)
+{
+    /* Relaxed: the release of the owner, or of its lock, publishes these. */
+    atomic_store_explicit(&block->held, 1, memory_order_relaxed);
+    atomic_store_explicit(cell, (uint16_t)(shm_client_slot(client) | flags), memory_order_relaxed);
+    SHM_CRASH_POINT("holder.added");
+}
 
 static inline void shm_cell_release(shm_cell *cell)
 {

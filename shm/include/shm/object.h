@@ -117,14 +117,14 @@ static inline uint64_t shm_contents_owner(const struct shm_handle *object)
     return SHM_OWNER_CONTENTS | object->id;
 }
 
-static inline void shm_object_set(struct shm_op *op, const struct shm_handle *object,
-                                  shm_word *word, uint64_t value)
+static HOT_INLINE void shm_object_set(struct shm_op *op, const struct shm_handle *object,
+                                      shm_word *word, uint64_t value)
 {
     shm_txn_set(op, &object->block->self, word, value);
 }
 
-static inline void shm_object_add(struct shm_op *op, const struct shm_handle *object,
-                                  shm_word *word, uint64_t amount)
+static HOT_INLINE void shm_object_add(struct shm_op *op, const struct shm_handle *object,
+                                      shm_word *word, uint64_t amount)
 {
     shm_txn_add(op, &object->block->self, word, amount);
 }
@@ -176,7 +176,7 @@ static HOT_INLINE bool shm_has_room(const struct shm_handle *object, uint64_t tu
 void shm_ring_watchers(const struct shm_handle *object, struct shm_signal *signal);
 
 /* Tells the calls and the wait sets that wait for this signal to look again. */
-static inline void shm_notify(const struct shm_handle *object, struct shm_signal *signal)
+static HOT_INLINE void shm_notify(const struct shm_handle *object, struct shm_signal *signal)
 {
     shm_event_notify(&signal->event);
     /* [watch] pairs with shm_watch(). */
@@ -184,7 +184,7 @@ static inline void shm_notify(const struct shm_handle *object, struct shm_signal
         shm_ring_watchers(object, signal);
 }
 
-static inline void shm_notify_tuple(const struct shm_handle *object, shm_ref head)
+static HOT_INLINE void shm_notify_tuple(const struct shm_handle *object, shm_ref head)
 {
     shm_store(&object->shared->readable.latest, head);
     shm_notify(object, &object->shared->readable);
@@ -203,14 +203,15 @@ static inline void shm_expect_tuple(const struct shm_op *op, const struct shm_ha
 }
 
 /* For a put that is beginning: fetches the lines that consumers will have taken by looking. */
-static inline void shm_expect_put(const struct shm_op *op, const struct shm_handle *object)
+static inline void shm_expect_put(const struct shm_thread_hints *hints,
+                                  const struct shm_handle *object)
 {
     shm_will_write(&object->shared->readable);
-    shm_will_write(op->hints->table[0]);
-    shm_will_write(op->hints->table[1]);
+    shm_will_write(hints->table[0]);
+    shm_will_write(hints->table[1]);
 }
 
-static inline void shm_notify_room(const struct shm_handle *object)
+static HOT_INLINE void shm_notify_room(const struct shm_handle *object)
 {
     if (object->definition.capacity || object->definition.memory_limit)
         shm_notify(object, &object->shared->writable);

@@ -51,6 +51,7 @@ struct shm_want {
 /* Hints that a thread keeps from one operation to the next. The addresses are only prefetched. */
 struct shm_thread_hints {
     uint32_t lane_shift; /* how far contention has moved it from its client's lane */
+    uint32_t stash;      /* for the library; see libclient/stash.h */
     /* What its next allocation and put will write, if they are like the last. A stage of a pipeline
      * answers a tuple with one of its own, so a reader that wakes fetches these too. */
     const struct shm_block *block;
@@ -87,7 +88,7 @@ struct shm_op {
 };
 
 /* `place` is in host memory. */
-static inline void shm_op_init(struct shm_op *op, struct shm_space *space, uint32_t place)
+static HOT_INLINE void shm_op_init(struct shm_op *op, struct shm_space *space, uint32_t place)
 {
     op->space = space;
     op->hints = &shm_thread_hints;
@@ -154,25 +155,33 @@ static inline enum shm_status shm_wait_for(struct shm_op *op, struct shm_event *
 /* Sets op->fault for a reference that did not resolve. */
 __attribute__((cold)) void shm_op_bad_reference(struct shm_op *op, shm_ref ref);
 
-/* False, with op->fault set, unless a block begins at `ref` with `length` bytes in bounds. */
-static inline bool shm_block_resolve(struct shm_op *op, shm_ref ref, uint64_t length,
-                                     struct shm_span *span)
+/* Whether a block begins at `ref` with `length` bytes in bounds. */
+static HOT_INLINE bool shm_block_is_at(const struct shm_space *space, shm_ref ref, uint64_t length,
+                                       struct shm_span *span)
 {
-    if (shm_resolve(op->space, ref, length, span) &&
-        USUALLY(ref % SHM_UNIT == SHM_UNIT - SHM_PAYLOAD_OFFSET) &&
-        USUALLY(shm_load(&((struct shm_block *)span->at)->self) == ref))
+    return shm_resolve(space, ref, length, span) &&
+           USUALLY(ref % SHM_UNIT == SHM_UNIT - SHM_PAYLOAD_OFFSET) &&
+           USUALLY(shm_load(&((struct shm_block *)span->at)->self) == ref);
+}
+
+/* The same, but false sets op->fault. */
+static HOT_INLINE bool shm_block_resolve(struct shm_op *op, shm_ref ref, uint64_t length,
+                                         struct shm_span *span)
+{
+    if (shm_block_is_at(op->space, ref, length, span))
         return true;
     shm_op_bad_reference(op, ref);
     return false;
 }
 
-static inline struct shm_block *shm_block_spanning(struct shm_op *op, shm_ref ref, uint64_t length)
+static HOT_INLINE struct shm_block *shm_block_spanning(struct shm_op *op, shm_ref ref,
+                                                       uint64_t length)
 {
     struct shm_span span;
     return shm_block_resolve(op, ref, length, &span) ? (struct shm_block *)span.at : NULL;
 }
 
-static inline struct shm_block *shm_block_at(struct shm_op *op, shm_ref ref)
+static HOT_INLINE struct shm_block *shm_block_at(struct shm_op *op, shm_ref ref)
 {
     return shm_block_spanning(op, ref, SHM_UNIT);
 }

@@ -46,13 +46,18 @@ struct shm_span {
     uint64_t bytes;
 };
 
-/* False unless `length` bytes at `ref` lie in a mapped region. */
-static inline bool shm_resolve(const struct shm_space *space, shm_ref ref, uint64_t length,
-                               struct shm_span *span)
+/* False unless `length` bytes, at least one, at `ref` lie in a mapped region. Nothing is ever
+ * mapped at index 0, so a reference with no region fails on its bounds. */
+static HOT_INLINE bool shm_resolve(const struct shm_space *space, shm_ref ref, uint64_t length,
+                                   struct shm_span *span)
 {
-    const struct shm_mapping *mapping = shm_space_find(space, shm_ref_region(ref));
+    uint32_t number = shm_ref_region(ref);
+    const struct shm_mapping *mapping = &space->mappings[number % SHM_REGIONS];
+    OPAQUE(mapping);
     uint64_t offset = shm_ref_offset(ref);
-    if (RARELY(!mapping || length > INT64_MAX || offset + length > mapping->bytes))
+    /* [mapped] acquire: pairs with shm_space_add(). */
+    if (RARELY(atomic_load_explicit(&mapping->number, memory_order_acquire) != number) ||
+        RARELY(length - 1 >= INT64_MAX) || RARELY(offset + length > mapping->bytes))
         return false;
     *span = (struct shm_span){mapping->base + offset, mapping->bytes - offset};
     if (!span->at)
@@ -60,7 +65,7 @@ static inline bool shm_resolve(const struct shm_space *space, shm_ref ref, uint6
     return true;
 }
 
-static inline void *shm_address(const struct shm_space *space, shm_ref ref, uint64_t length)
+static HOT_INLINE void *shm_address(const struct shm_space *space, shm_ref ref, uint64_t length)
 {
     struct shm_span span;
     return shm_resolve(space, ref, length, &span) ? span.at : NULL;

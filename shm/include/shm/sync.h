@@ -49,17 +49,21 @@ uint32_t shm_lock_lasting_holder(const struct shm_lock *lock);
 
 bool shm_lock_spin(struct shm_lock *lock, uint32_t client);
 
-/* Gives up after about as long as another's update takes. */
-static inline bool shm_lock_try(struct shm_lock *lock, uint32_t client)
+static HOT_INLINE bool shm_lock_try_once(struct shm_lock *lock, uint32_t client)
 {
     uint32_t unheld = 0;
     /* [lock] acquire: pairs with shm_unlock(). */
-    bool taken = atomic_compare_exchange_strong_explicit(
-        &lock->word, &unheld, client, memory_order_acquire, memory_order_relaxed);
-    return USUALLY(taken) || shm_lock_spin(lock, client);
+    return atomic_compare_exchange_strong_explicit(&lock->word, &unheld, client,
+                                                   memory_order_acquire, memory_order_relaxed);
 }
 
-static inline void shm_unlock(struct shm_lock *lock)
+/* Gives up after about as long as another's update takes. */
+static HOT_INLINE bool shm_lock_try(struct shm_lock *lock, uint32_t client)
+{
+    return USUALLY(shm_lock_try_once(lock, client)) || shm_lock_spin(lock, client);
+}
+
+static HOT_INLINE void shm_unlock(struct shm_lock *lock)
 {
     /* [lock] release: publishes the update to the next shm_lock_try(). */
     uint32_t was = atomic_exchange_explicit(&lock->word, 0, memory_order_release);
@@ -94,7 +98,7 @@ static inline bool shm_event_has_sleepers(const struct shm_event *event)
 
 void shm_event_wake(struct shm_event *event);
 
-static inline void shm_event_notify(struct shm_event *event)
+static HOT_INLINE void shm_event_notify(struct shm_event *event)
 {
     /* [event] release: whoever observes the new count sees the change that it announces. It is
      * sequentially consistent for the sake of [watch]. */

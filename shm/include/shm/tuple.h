@@ -51,12 +51,17 @@ struct shm_read {
     struct tstage_spec refused; /* after SHM_MISMATCH */
 };
 
-/* Allocates and describes a tensor. `nbytes` is from shm_tensor_problem(). */
+/* Makes a block of ours a tensor. */
+void shm_tensor_label(struct shm_block *block, const struct tstage_spec *spec, uint64_t nbytes);
+/* Allocates and labels a tensor. `nbytes` is from shm_tensor_problem(). */
 enum shm_status shm_tensor_alloc(struct shm_op *op, const struct tstage_spec *spec, uint64_t nbytes,
                                  uint32_t place, struct shm_block **out);
 /* The tensor at `ref`, if it is well formed and its payload is in bounds. NULL sets op->fault. */
 struct shm_block *shm_tensor_at(struct shm_op *op, shm_ref ref);
 void shm_tensor_spec(const struct shm_block *tensor, struct tstage_spec *spec);
+/* The same, with its size. False unless it is well formed, and has at most `room` bytes. */
+bool shm_tensor_describe(const struct shm_block *block, uint64_t room, struct tstage_spec *spec,
+                         uint64_t *nbytes);
 
 /* The rest is for the objects in shm/, during an update. */
 

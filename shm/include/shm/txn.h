@@ -36,13 +36,13 @@ static inline struct shm_lane *shm_usual_lane(const struct shm_op *op)
 /* Takes any other lane, which becomes the thread's usual one. */
 enum shm_status shm_lane_find(struct shm_op *op);
 
-static inline void shm_lane_leave(struct shm_op *op)
+static HOT_INLINE void shm_lane_leave(struct shm_op *op)
 {
     shm_unlock(&op->lane->lock);
 }
 
 /* Follows the taking of op->lane's lock, and gives that back unless updates may be made. */
-static inline enum shm_status shm_lane_admit(struct shm_op *op)
+static HOT_INLINE enum shm_status shm_lane_admit(struct shm_op *op)
 {
     /* [pause] The lane's lock shows us a pause that has begun. Acquire: a checker's reads come
      * before our stores. */
@@ -52,7 +52,7 @@ static inline enum shm_status shm_lane_admit(struct shm_op *op)
     return SHM_PAUSED;
 }
 
-static inline enum shm_status shm_lane_enter(struct shm_op *op)
+static HOT_INLINE enum shm_status shm_lane_enter(struct shm_op *op)
 {
     op->lane = shm_usual_lane(op);
     if (RARELY(!shm_lock_try(&op->lane->lock, op->space->client)) && shm_lane_find(op) != SHM_OK)
@@ -61,22 +61,39 @@ static inline enum shm_status shm_lane_enter(struct shm_op *op)
     return shm_lane_admit(op);
 }
 
+/* Takes the thread's usual lane, unless that is busy or updates may not be made. */
+static HOT_INLINE bool shm_lane_enter_at_once(struct shm_op *op)
+{
+    const struct shm_root *root = op->space->root;
+    op->lane = shm_usual_lane(op);
+    OPAQUE(op->lane);
+    if (RARELY(!shm_lock_try_once(&op->lane->lock, op->space->client)))
+        return false;
+    SHM_CRASH_POINT("lane.entered");
+    /* [pause] as in shm_lane_admit(). */
+    if (USUALLY(!(shm_load_acquire(&root->pause_ends) | shm_load(&root->damaged))))
+        return true;
+    shm_lane_leave(op);
+    return false;
+}
+
 /* An `anchor` is the `self` of the block or region header in which `field` lies. */
-static inline void shm_txn_note(struct shm_op *op, const shm_word *anchor,
-                                const volatile void *field, enum shm_step_kind kind, uint64_t value)
+static HOT_INLINE void shm_txn_note(struct shm_op *op, const shm_word *anchor,
+                                    const volatile void *field, enum shm_step_kind kind,
+                                    uint64_t value)
 {
     struct shm_lane *lane = op->lane;
     uint64_t count = op->step_count++;
-    int64_t distance = (const volatile char *)field - (const char *)anchor;
-    shm_store(&lane->steps[count].location, shm_load(anchor) + (uint64_t)distance + kind);
+    uint64_t distance = (uintptr_t)field - (uintptr_t)anchor;
+    shm_store(&lane->steps[count].location, shm_load(anchor) + distance + kind);
     shm_store(&lane->steps[count].value, value);
     /* [journal] release: a step is whole before it counts. */
     shm_store_release(&lane->step_count, count + 1);
     SHM_CRASH_POINT("txn.noted");
 }
 
-static inline void shm_txn_set(struct shm_op *op, const shm_word *anchor, shm_word *word,
-                               uint64_t value)
+static HOT_INLINE void shm_txn_set(struct shm_op *op, const shm_word *anchor, shm_word *word,
+                                   uint64_t value)
 {
     shm_txn_note(op, anchor, word, SHM_STEP_UNDO, shm_load(word));
     /* [journal] release: a step counts before its store is made. */
@@ -84,31 +101,31 @@ static inline void shm_txn_set(struct shm_op *op, const shm_word *anchor, shm_wo
     SHM_CRASH_POINT("txn.stored");
 }
 
-static inline void shm_txn_add(struct shm_op *op, const shm_word *anchor, shm_word *word,
-                               uint64_t amount)
+static HOT_INLINE void shm_txn_add(struct shm_op *op, const shm_word *anchor, shm_word *word,
+                                   uint64_t amount)
 {
     if (amount != 0)
         shm_txn_set(op, anchor, word, shm_load(word) + amount);
 }
 
 /* The caller changes `trigger` next, makes the stores that it has deferred, and commits. */
-static inline void shm_txn_trigger(struct shm_op *op, const shm_word *anchor,
-                                   const volatile void *trigger)
+static HOT_INLINE void shm_txn_trigger(struct shm_op *op, const shm_word *anchor,
+                                       const volatile void *trigger)
 {
     uint32_t before =
         atomic_load_explicit((const volatile _Atomic uint32_t *)trigger, memory_order_relaxed);
     shm_txn_note(op, anchor, trigger, SHM_STEP_TRIGGER, before);
 }
 
-static inline void shm_txn_defer(struct shm_op *op, const shm_word *anchor, const shm_word *word,
-                                 uint64_t value)
+static HOT_INLINE void shm_txn_defer(struct shm_op *op, const shm_word *anchor,
+                                     const shm_word *word, uint64_t value)
 {
     shm_txn_note(op, anchor, word, SHM_STEP_DEFERRED, value);
 }
 
 /* Changes a word as the trigger. The caller then makes its deferred stores, and commits. */
-static inline void shm_txn_publish(struct shm_op *op, const shm_word *anchor, shm_word *word,
-                                   uint64_t value)
+static HOT_INLINE void shm_txn_publish(struct shm_op *op, const shm_word *anchor, shm_word *word,
+                                       uint64_t value)
 {
     shm_txn_note(op, anchor, word, SHM_STEP_WORD_TRIGGER, shm_load(word));
     /* [journal] release: as in shm_txn_set(). It also shows readers all that the value leads to. */
@@ -116,7 +133,7 @@ static inline void shm_txn_publish(struct shm_op *op, const shm_word *anchor, sh
     SHM_CRASH_POINT("txn.published");
 }
 
-static inline void shm_txn_commit(struct shm_op *op)
+static HOT_INLINE void shm_txn_commit(struct shm_op *op)
 {
     op->step_count = 0;
     /* [journal] release: every store is made before the journal forgets it. */

@@ -1,0 +1,251 @@
+/* No function here hands its `struct shm_op` to one that is not inlined. The compiler then keeps it
+ * in registers, and a journal's step becomes three stores. */
+#include "lease.h"
+#include "queue.h"
+
+#include <shm/alloc.h>
+#include <shm/holders.h>
+#include <shm/queue_one.h>
+
+/* The compiler has to reload a handle's fields after every store to shared memory, but not those of
+ * a local copy. It also sees from this one how far each field is from the block. */
+static HOT_INLINE const struct shm_handle *localize(struct shm_handle *copy,
+                                                    const struct shm_handle *queue)
+{
+    copy->id = queue->id;
+    copy->block = queue->block;
+    copy->shared = shm_block_body(queue->block);
+    return copy;
+}
+
+/* As shm_update_begin(). */
+static HOT_INLINE bool begin(struct shm_op *op, struct shm_space *space,
+                             const struct shm_handle *queue, struct shm_side *side)
+{
+    shm_op_init(op, space, SHM_PLACE_HOST);
+    if (RARELY(!shm_lock_try_once(&side->lock, space->client)))
+        return false;
+    SHM_CRASH_POINT("update.locked");
+    if (!shm_is_destroyed(queue) && shm_lane_enter_at_once(op))
+        return true;
+    shm_unlock(&side->lock);
+    return false;
+}
+
+static HOT_INLINE bool end(struct shm_op *op, struct shm_side *side, bool done)
+{
+    if (done)
+        shm_txn_commit(op);
+    shm_unlock(&side->lock);
+    shm_lane_leave(op);
+    return done;
+}
+
+static SLOW_PATH bool learn_ring(struct shm_space *space, shm_ref ref, struct shm_known_ring *known)
+{
+    struct shm_op op;
+    struct shm_ring ring;
+    shm_op_init(&op, space, SHM_PLACE_HOST);
+    if (shm_ring_at(&op, ref, &ring) != SHM_OK)
+        return false;
+    *known = (struct shm_known_ring){ref, ring.block, ring.slots - 1};
+    return true;
+}
+
+/* A later ring may have the reference of an earlier one, and then only its size can differ. */
+static HOT_INLINE bool is_known(const struct shm_side *side, const struct shm_known_ring *known)
+{
+    return USUALLY(shm_load(&side->queue.ring) == known->ref) &&
+           USUALLY(((struct rte_ring *)shm_block_payload(known->block))->mask == known->mask);
+}
+
+static HOT_INLINE struct shm_ring ring_of(const struct shm_known_ring *known)
+{
+    return (struct shm_ring){known->block, shm_block_payload(known->block), known->mask + 1};
+}
+
+/* What DPDK's finish calls do, as the transaction's trigger. */
+static HOT_INLINE void advance(struct shm_op *op, struct shm_side *side, uint64_t credit,
+                               const struct shm_ring *ring, struct rte_ring_headtail *indices,
+                               uint32_t tail)
+{
+    shm_store(&side->queue.credit, credit - 1);
+    indices->head = tail + 1;
+    shm_txn_note(op, &ring->block->self, &indices->tail, SHM_STEP_TRIGGER, tail);
+    /* Release: pairs with shm_ring_tail(). */
+    __atomic_store_n(&indices->tail, tail + 1, __ATOMIC_RELEASE);
+}
+
+static HOT_INLINE bool put(struct shm_op *op, const struct shm_handle *queue,
+                           struct shm_known_ring *known, struct shm_block *tensor)
+{
+    struct shm_side *in = &queue->shared->in;
+    uint64_t credit = shm_load(&in->queue.credit), bytes = shm_load(&tensor->nbytes);
+    if (RARELY(!credit || shm_load(&queue->shared->finished)) ||
+        !(is_known(in, known) || learn_ring(op->space, shm_load(&in->queue.ring), known)))
+        return false;
+
+    struct shm_ring ring = ring_of(known);
+    struct rte_ring_headtail *prod = &ring.rte->prod;
+    uint32_t tail = __atomic_load_n(&prod->tail, __ATOMIC_RELAXED);
+    *(volatile shm_ref *)shm_ring_slot(&ring, tail) = shm_block_ref(tensor);
+    op->hints->table[0] = prod;
+    op->hints->table[1] = shm_ring_slot(&ring, tail + 1);
+    shm_store_if_new(&tensor->component, 0);
+    shm_store(&tensor->link, 0);
+    shm_txn_set(op, &tensor->self, &tensor->owner, shm_contents_owner(queue));
+    shm_object_set(op, queue, &in->tuples, shm_load(&in->tuples) + 1);
+    shm_object_set(op, queue, &in->bytes, shm_load(&in->bytes) + bytes);
+    SHM_CRASH_POINT("queue.one-staged");
+    advance(op, in, credit, &ring, prod, tail);
+    SHM_CRASH_POINT("queue.one-enqueued");
+    return true;
+}
+
+bool shm_queue_put_one(struct shm_space *space, const struct shm_handle *queue,
+                       struct shm_known_rings *known, struct shm_block *tensor)
+{
+    struct shm_op op;
+    struct shm_handle copy;
+    const struct shm_handle *local = localize(&copy, queue);
+    struct shm_side *in = &local->shared->in;
+    shm_ref ref = shm_block_ref(tensor);
+    shm_expect_put(&shm_thread_hints, local);
+    if (!begin(&op, space, local, in) ||
+        !end(&op, in,
+             USUALLY(shm_has_room(queue, 1, shm_load(&tensor->nbytes))) &&
+                 put(&op, local, &known->in, tensor)))
+        return false;
+    shm_notify_tuple(queue, ref);
+    return true;
+}
+
+/* The oldest tuple, before it is taken. */
+struct oldest {
+    struct shm_ring ring;
+    uint32_t tail;
+    uint64_t credit;
+};
+
+/* Describes the oldest tuple in *taken, with every check that shm_read_prepare() makes. */
+static HOT_INLINE bool find_oldest(const struct shm_op *op, const struct shm_handle *queue,
+                                   struct shm_known_ring *known, struct oldest *oldest,
+                                   struct shm_taken *taken)
+{
+    const struct shm_side *out = &queue->shared->out;
+    if (shm_leases_may_be_returned(out) ||
+        !(is_known(out, known) || (shm_rings_ahead(queue->shared) &&
+                                   learn_ring(op->space, shm_load(&out->queue.ring), known))))
+        return false;
+    oldest->ring = ring_of(known);
+    oldest->tail = shm_ring_tail(&oldest->ring.rte->cons);
+    oldest->credit = shm_consumer_credit(op->space, out, &oldest->ring, oldest->tail);
+    if (RARELY(!oldest->credit))
+        return false;
+
+    struct shm_span span;
+    if (!shm_block_is_at(op->space, *shm_ring_slot(&oldest->ring, oldest->tail), SHM_UNIT, &span))
+        return false;
+    struct shm_block *block = taken->block = (struct shm_block *)span.at;
+    return USUALLY(shm_load(&block->owner) == shm_contents_owner(queue)) &&
+           USUALLY(!(shm_load(&block->place) | shm_load(&block->component) |
+                     shm_load(&block->link) | shm_load(&block->more_cells))) &&
+           shm_tensor_describe(block, span.bytes - SHM_PAYLOAD_OFFSET, taken->spec, &taken->nbytes);
+}
+
+static HOT_INLINE bool get(struct shm_op *op, const struct shm_handle *queue,
+                           struct shm_known_ring *known, struct shm_taken *taken)
+{
+    struct oldest oldest;
+    if (!find_oldest(op, queue, known, &oldest, taken))
+        return false;
+    struct shm_block *block = taken->block;
+    shm_txn_set(op, &block->self, &block->owner, op->space->client | SHM_OWNER_TAKEN);
+    struct shm_counts counts = shm_defer_count_out(op, queue, taken->nbytes);
+    advance(op, &queue->shared->out, oldest.credit, &oldest.ring, &oldest.ring.rte->cons,
+            oldest.tail);
+    SHM_CRASH_POINT("queue.one-dequeued");
+    shm_count_out(queue, counts);
+    taken->has_readers = shm_block_was_held(block) && shm_inline_cell_set(block, SHM_CELL_VIEW);
+    taken->cell = NULL;
+    return true;
+}
+
+bool shm_queue_get_one(struct shm_space *space, const struct shm_handle *queue,
+                       struct shm_known_rings *known, struct shm_taken *taken)
+{
+    struct shm_op op;
+    struct shm_handle copy;
+    const struct shm_handle *local = localize(&copy, queue);
+    struct shm_side *out = &local->shared->out;
+    if (!begin(&op, space, local, out) || !end(&op, out, get(&op, local, &known->out, taken)))
+        return false;
+    shm_notify_left(queue);
+    return true;
+}
+
+static SLOW_PATH bool learn_leases(struct shm_space *space, const struct shm_handle *queue,
+                                   struct shm_known_rings *known)
+{
+    struct shm_op op;
+    shm_op_init(&op, space, SHM_PLACE_HOST);
+    known->leases = shm_leases_first_block(&op, queue);
+    return known->leases != NULL;
+}
+
+static HOT_INLINE bool lease_oldest(struct shm_op *op, const struct shm_handle *queue,
+                                    struct shm_known_rings *known, struct shm_taken *taken,
+                                    struct shm_lease *lease)
+{
+    struct oldest oldest;
+    if (!find_oldest(op, queue, &known->out, &oldest, taken) ||
+        !(USUALLY(known->leases) || learn_leases(op->space, queue, known)))
+        return false;
+    struct shm_block *block = taken->block;
+    lease->first_block = known->leases;
+    lease->record = shm_lease_free_record(op->space, known->leases);
+    taken->cell = block->cells;
+    while (RARELY(atomic_load_explicit(taken->cell, memory_order_acquire)))
+        if (++taken->cell == block->cells + SHM_INLINE_CELLS)
+            return false;
+    if (RARELY(!lease->record))
+        return false;
+
+    shm_cell_set(op->space->client, block, taken->cell, 0);
+    taken->has_readers = true;
+    shm_lease_hold(op, lease, shm_block_ref(block));
+    advance(op, &queue->shared->out, oldest.credit, &oldest.ring, &oldest.ring.rte->cons,
+            oldest.tail);
+    SHM_CRASH_POINT("queue.one-leased");
+    shm_tuple_init(&lease->tuple);
+    shm_tuple_add(&lease->tuple, 0, block);
+    return true;
+}
+
+bool shm_queue_lease_one(struct shm_space *space, const struct shm_handle *queue,
+                         struct shm_known_rings *known, struct shm_taken *taken,
+                         struct shm_lease *lease)
+{
+    struct shm_op op;
+    struct shm_handle copy;
+    const struct shm_handle *local = localize(&copy, queue);
+    struct shm_side *out = &local->shared->out;
+    return begin(&op, space, local, out) &&
+           end(&op, out, lease_oldest(&op, local, known, taken, lease));
+}
+
+bool shm_lease_ack_one(struct shm_space *space, const struct shm_handle *queue,
+                       const struct shm_lease *lease)
+{
+    struct shm_op op;
+    struct shm_side *out = &queue->shared->out;
+    if (RARELY(lease->tuple.present != 1) || !begin(&op, space, queue, out))
+        return false;
+    struct shm_block *block = lease->tuple.parts[0];
+    shm_txn_set(&op, &block->self, &block->owner, space->client);
+    shm_lease_end(&op, queue, lease->first_block, lease->record, lease->tuple.bytes);
+    end(&op, out, true);
+    shm_block_release(block);
+    shm_notify_left(queue);
+    return true;
+}
