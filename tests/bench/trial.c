@@ -65,6 +65,13 @@ static void pin(int first, int count)
         die("sched_setaffinity: %s", strerror(errno));
 }
 
+static void *stay_idle(void *unused)
+{
+    for (;;)
+        pause();
+    return unused;
+}
+
 void run_workers(const struct trial *trial, int count, void (*work)(const struct trial *, int))
 {
     pthread_barrierattr_t attributes;
@@ -86,6 +93,9 @@ void run_workers(const struct trial *trial, int count, void (*work)(const struct
         /* Page faults in record() would otherwise fall into the measurement. */
         if (worker == 0)
             madvise(shared, 16 << 20, MADV_POPULATE_WRITE);
+        /* Trainers have threads, and the C library takes short cuts in a process that has one. */
+        if (pthread_create(&(pthread_t){0}, NULL, stay_idle, NULL) != 0)
+            die("cannot start a thread");
         work(trial, worker);
         exit(EXIT_SUCCESS);
     }
