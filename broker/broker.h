@@ -10,6 +10,10 @@ struct broker {
     struct loop loop;
     struct store store;
     int64_t started_at;
+    struct gpu_users {
+        uint64_t latest; /* the instance of the last container to be given memory there */
+        bool several;
+    } gpu_users[SHM_MAX_GPUS];
     uint64_t bytes_mapped;         /* with the discards */
     TAILQ_HEAD(, region) discards; /* regions whose pages are being given back */
     TAILQ_HEAD(, container) containers;

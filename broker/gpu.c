@@ -44,7 +44,8 @@ int gpu_place_request(struct container *container, const struct shm_request *req
     if (container->broker->options.store)
         return refuse(answer, TSTAGE_FAILED_PRECONDITION,
                       "a broker with --hugetlbfs offers no GPU memory, which would not survive its "
-                      "restart; use a broker without that option, or stage in \"near:gpu:N\"");
+                      "restart; use a broker without that option (under systemd, empty "
+                      "TSTAGED_STORE), or stage in \"near:gpu:N\"");
     int gpu = gpu_find(&uuid, &problem);
     if (gpu == GPU_NONE || !gpu_granularity(gpu, &problem))
         return refuse(answer, TSTAGE_FAILED_PRECONDITION, "in the broker, %s", problem.text);
@@ -77,10 +78,33 @@ uint64_t gpu_model_bytes(const struct container *container, uint32_t place, uint
     return shm_round_up(shm_region_bytes_for(blocks * units), granule);
 }
 
+uint64_t gpu_bytes_of(const struct container *container)
+{
+    uint64_t bytes = 0;
+    const struct region *region;
+    TAILQ_FOREACH (region, &container->regions, link)
+        bytes += region->on_gpu ? region->bytes * SHM_GPU_SCALE : 0;
+    TAILQ_FOREACH (region, &container->unfinished_regions, link)
+        bytes += region->on_gpu ? region->bytes * SHM_GPU_SCALE : 0;
+    return bytes;
+}
+
 bool gpu_could_hold(const struct container *container, uint32_t place, uint64_t units)
 {
-    return gpu_model_bytes(container, place, units, false) * SHM_GPU_SCALE <=
-           gpu_total_bytes(gpu_at(container, place));
+    uint64_t model = gpu_model_bytes(container, place, units, false), bytes = model * SHM_GPU_SCALE;
+    uint64_t quota = container->entry.terms.quota;
+    return bytes <= gpu_total_bytes(gpu_at(container, place)) &&
+           (!quota || bytes + model + region_find(container, SHM_ROOT_REGION)->bytes <= quota);
+}
+
+/* The driver does not promise that new memory is blank. Clearing it takes a context, which costs
+ * GPU memory, so a broker does that only once a second container has used the GPU. */
+static bool may_hold_others_data(const struct container *container, int gpu)
+{
+    struct gpu_users *users = &container->broker->gpu_users[gpu];
+    users->several |= users->latest && users->latest != container->entry.instance;
+    users->latest = container->entry.instance;
+    return users->several;
 }
 
 bool gpu_back_region(const struct container *container, struct region *region,
@@ -88,9 +112,12 @@ bool gpu_back_region(const struct container *container, struct region *region,
 {
     struct device_problem problem;
     uint64_t bytes = region->bytes * SHM_GPU_SCALE;
-    region->on_gpu = gpu_allocate(gpu_at(container, region->place), bytes, &region->gpu, &problem);
-    if (!region->on_gpu)
+    int gpu = gpu_at(container, region->place);
+    region->on_gpu = gpu_allocate(gpu, bytes, &region->gpu, &problem);
+    bool usable = region->on_gpu && (!may_hold_others_data(container, gpu) ||
+                                     gpu_clear(gpu, &region->gpu, bytes, &problem));
+    if (!usable)
         shm_text_add(obstacle, "%s; release tensors, or free memory on the GPU (see nvidia-smi)",
                      problem.text);
-    return region->on_gpu;
+    return usable;
 }

@@ -12,6 +12,8 @@ int gpu_place_request(struct container *container, const struct shm_request *req
 /* The size of a region for a block of `units`, and if `roomy` for later ones too. */
 uint64_t gpu_model_bytes(const struct container *container, uint32_t place, uint64_t units,
                          bool roomy);
+/* What the container has on all GPUs, which counts against its quota. */
+uint64_t gpu_bytes_of(const struct container *container);
 bool gpu_could_hold(const struct container *container, uint32_t place, uint64_t units);
 /* Makes the allocation that the region is a model of. */
 bool gpu_back_region(const struct container *container, struct region *region,

@@ -91,6 +91,7 @@ static bool list_gpus(struct device_problem *problem)
 static void note_fork(void)
 {
     driver.forked = true;
+    cuda_forget_context_calls();
 }
 
 static void start(void)
@@ -158,6 +159,8 @@ int cuda_attribute(int gpu, CUdevice_attribute attribute)
                                                                                              : -1;
 }
 
+static _Thread_local CUstreamCaptureMode applications_mode;
+
 /* The context is retained for good, so threads that race to retain it do no harm. */
 CUcontext cuda_enter(int gpu, struct device_problem *problem)
 {
@@ -167,11 +170,16 @@ CUcontext cuda_enter(int gpu, struct device_problem *problem)
             return NULL;
         driver.contexts[gpu] = context;
     }
-    return CUDA_TRY(problem, cuCtxPushCurrent_v2, context) ? context : NULL;
+    if (!CUDA_TRY(problem, cuCtxPushCurrent_v2, context))
+        return NULL;
+    applications_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    cuda.cuThreadExchangeStreamCaptureMode(&applications_mode);
+    return context;
 }
 
 void cuda_leave(void)
 {
     CUcontext ours;
+    cuda.cuThreadExchangeStreamCaptureMode(&applications_mode);
     cuda.cuCtxPopCurrent_v2(&ours);
 }

@@ -11,6 +11,10 @@
     X(CUDA_ERROR_NOT_INITIALIZED, 3)                                                               \
     X(CUDA_ERROR_NO_DEVICE, 100)                                                                   \
     X(CUDA_ERROR_NOT_READY, 600)                                                                   \
+    X(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900)                                                  \
+    X(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, 908)                                                 \
+    X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                           \
+    X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                                                            \
     X(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 102)                                \
     X(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, 103)                        \
     X(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, 134)                                                       \
@@ -33,7 +37,7 @@ enum {
 };
 
 typedef unsigned CUresult, CUdevice_attribute, CUmemAllocationHandleType,
-    CUmemAllocationGranularity_flags;
+    CUmemAllocationGranularity_flags, CUstreamCaptureMode, CUstreamCaptureStatus;
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
 typedef struct CUctx_st *CUcontext;
@@ -82,6 +86,8 @@ _Static_assert(sizeof(CUmemAllocationProp) == 32 && sizeof(CUmemAccessDesc) == 1
     X(cuCtxSynchronize, void)                                                                      \
     X(cuStreamCreate, CUstream *, unsigned)                                                        \
     X(cuStreamSynchronize, CUstream)                                                               \
+    X(cuStreamIsCapturing, CUstream, CUstreamCaptureStatus *)                                      \
+    X(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *)                                    \
     X(cuEventCreate, CUevent *, unsigned)                                                          \
     X(cuEventRecord, CUevent, CUstream)                                                            \
     X(cuEventQuery, CUevent)                                                                       \

@@ -23,6 +23,13 @@ CUdevice cuda_device(int gpu);
 int cuda_attribute(int gpu, CUdevice_attribute attribute);
 
 /* Makes the GPU's primary context, which is the one that torch uses, current until cuda_leave().
- * NULL if that fails. */
+ * Meanwhile the thread is in the relaxed capture mode, or a query would invalidate any thread's
+ * capture of a graph. It does not nest. NULL if it fails. */
 CUcontext cuda_enter(int gpu, struct device_problem *problem);
 void cuda_leave(void);
+
+/* Bracket a call that concerns all of a context's streams. False while a capture forbids one. */
+bool cuda_begin_context_call(void);
+void cuda_end_context_call(void);
+/* In a child, where the threads that were making them are gone. */
+void cuda_forget_context_calls(void);

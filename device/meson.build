@@ -1,7 +1,9 @@
 numa_dep = dependency('numa')
+dl_dep = cc.find_library('dl', static: false) # part of the C library only from glibc 2.34
 
 device_sources = files(
   'cuda.c',
+  'cuda_capture.c',
   'cuda_memory.c',
   'cuda_work.c',
   'device.c',
@@ -13,7 +15,7 @@ device_includes = include_directories('include')
 device_lib = static_library(
   'device',
   device_sources,
-  dependencies: [cc.find_library('dl'), threads_dep],
+  dependencies: [dl_dep, threads_dep],
   include_directories: device_includes,
   gnu_symbol_visibility: 'hidden',
   pic: true,

@@ -28,6 +28,16 @@ int tstage_tensor_set_stream(tstage_tensor *tensor, void *stream)
     return status;
 }
 
+void tstage_gpu_capture_begin(void)
+{
+    gpu_capture_begin();
+}
+
+void tstage_gpu_capture_end(void)
+{
+    gpu_capture_end();
+}
+
 static int check_gpu(int gpu, struct gpu_uuid *uuid)
 {
     struct device_problem problem;
@@ -125,13 +135,17 @@ static int await_fence(const struct link *link, struct gpu_fence *fence, int64_t
                        int64_t deadline)
 {
     struct device_problem problem;
-    for (uint64_t drained = 0;;) {
-        enum gpu_fence_state state = gpu_fence_poll(fence, &drained, &problem);
+    for (struct gpu_drains drains = {0};;) {
+        enum gpu_fence_state state = gpu_fence_poll(fence, &drains, &problem);
         if (state != GPU_FENCE_PENDING)
             return state == GPU_FENCE_PASSED
                        ? TSTAGE_OK
                        : fail(TSTAGE_FAILED_PRECONDITION, "the tensor may be unfinished: %s",
                               problem.text);
+        if (fence->postponed && gpu_this_thread_captures())
+            return fail(TSTAGE_FAILED_PRECONDITION,
+                        "this thread is capturing a CUDA graph, and cannot wait for the GPU to "
+                        "finish a tensor; put or copy it after the capture");
         int64_t now = shm_now(), waited = now - started;
         if (now >= deadline && waited >= WORK_GRACE)
             return fail(TSTAGE_TIMEOUT,
@@ -147,6 +161,17 @@ static int await_fence(const struct link *link, struct gpu_fence *fence, int64_t
     }
 }
 
+/* The application may have pinned any host memory itself. Without a driver, it has no streams. */
+static bool fence_for_stream(const tstage_tensor *tensor, struct gpu_fence *fence)
+{
+    struct gpu_uuid uuid;
+    struct device_problem ignored;
+    if (!tensor->stream || !gpu_identify(0, &uuid, &ignored))
+        return false;
+    gpu_fence_set(fence, GPU_NONE, tensor->stream, true);
+    return true;
+}
+
 SLOW_PATH int gpu_await_slowly(const tstage_tensor *tensor, int64_t *timeout_ns)
 {
     struct device_problem problem;
@@ -154,7 +179,8 @@ SLOW_PATH int gpu_await_slowly(const tstage_tensor *tensor, int64_t *timeout_ns)
     if (is_on_gpu(tensor) && gpu_find(&tensor->device.gpu->uuid, &problem) == GPU_NONE)
         return fail(TSTAGE_FAILED_PRECONDITION, "%s", problem.text);
     bool unwritten = tensor->readonly && tensor->origin != TENSOR_WRAPPED;
-    if (unwritten || !tensor_meets_gpu(tensor) || !gpu_fence_for(tensor, &fence))
+    if (unwritten || !tensor_meets_gpu(tensor) ||
+        !(gpu_fence_for(tensor, &fence) || fence_for_stream(tensor, &fence)))
         return TSTAGE_OK;
     link_will_block(&tensor->client->link);
     int64_t started = shm_now(), deadline = shm_deadline(started, *timeout_ns);

@@ -75,7 +75,7 @@ static inline void gpu_receive(tstage_tensor *tensor, const struct device *objec
 /* Whether a GPU may be writing it. */
 static inline bool tensor_meets_gpu(const tstage_tensor *tensor)
 {
-    return RARELY(tensor->device.gpu) || RARELY(tensor->pinned);
+    return RARELY(tensor->device.gpu) || RARELY(tensor->pinned) || RARELY(tensor->stream);
 }
 
 /* Waits for the work that may be writing the tensor, and takes that time off the timeout. */

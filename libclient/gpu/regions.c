@@ -128,7 +128,8 @@ struct gpu_survey regions_drop_retired(void)
     LIST_FOREACH (table, &tables, link) {
         for (uint32_t index = 0; index < SHM_REGIONS; index++) {
             uint32_t number = table->at[index].number;
-            bool retired = number && number != shm_live_region(table->client->space.root, index);
+            bool retired = number && number != shm_live_region(table->client->space.root, index) &&
+                           !gpu_any_thread_captures();
             if (retired)
                 drop_region(table, index);
             survey.dropped += retired;

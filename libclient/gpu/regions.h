@@ -15,5 +15,6 @@ void gpu_detach(tstage_client *client);
 /* The GPU through which the tensor's region is imported or pinned here, or GPU_NONE. */
 int gpu_of_region(const tstage_tensor *tensor);
 int gpu_pin_region(const tstage_tensor *tensor, int gpu);
-/* Lets go of the regions that the broker has retired; it cannot take them back by itself. */
+/* Lets go of the regions that the broker has retired; it cannot take them back by itself. The
+ * driver may wait for the GPU to do that, so it is put off during the capture of a graph. */
 struct gpu_survey regions_drop_retired(void);

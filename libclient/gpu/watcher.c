@@ -9,6 +9,11 @@
 #define SURVEY_INTERVAL SHM_SECOND
 #define DRAIN_PATIENCE SHM_SECOND
 
+/* The driver spins while a context drains, and a busy GPU's always has work. So after each drain
+ * the thread rests nine times as long, unless somebody is waiting for it. */
+#define REST_PER_DRAIN 9
+#define LONGEST_REST (2 * SHM_SECOND)
+
 struct deferred {
     tstage_tensor *tensor;
     void (*give_up)(tstage_tensor *);
@@ -20,6 +25,7 @@ struct watcher {
     pthread_mutex_t guard; /* of what follows; nothing else is taken while it is held */
     pthread_cond_t work, progress;
     bool started, woken;
+    uint32_t waiters; /* in watcher_drain() */
     struct deferred *arrivals;
     uint64_t deferred, finished;
     struct gpu_survey (*survey)(void);
@@ -47,16 +53,16 @@ static struct timespec moment(int64_t nanoseconds)
 static bool wait_until(pthread_cond_t *condition, int64_t deadline)
 {
     struct timespec until = moment(deadline);
-    return pthread_cond_clockwait(condition, &watcher.guard, CLOCK_MONOTONIC, &until) == 0;
+    return pthread_cond_timedwait(condition, &watcher.guard, &until) == 0;
 }
 
 /* One stalled stream holds up no other's buffers, and one drain of a context serves them all. */
-static uint64_t finish_passed(struct deferred **list)
+static uint64_t finish_passed(struct deferred **list, struct gpu_drains *drains)
 {
-    uint64_t finished = 0, drained = 0;
+    uint64_t finished = 0;
     for (struct deferred *entry; (entry = *list);) {
         struct device_problem ignored;
-        if (gpu_fence_poll(&entry->fence, &drained, &ignored) == GPU_FENCE_PENDING) {
+        if (gpu_fence_poll(&entry->fence, drains, &ignored) == GPU_FENCE_PENDING) {
             list = &entry->next;
             continue;
         }
@@ -72,7 +78,7 @@ static void *watch(void *unused)
 {
     (void)unused;
     struct deferred *waiting = NULL;
-    int64_t interval = FIRST_POLL, survey_at = SHM_NEVER;
+    int64_t interval = FIRST_POLL, survey_at = SHM_NEVER, rested_at = 0;
     for (uint64_t finished = 0;;) {
         pthread_mutex_lock(&watcher.guard);
         watcher.finished += finished;
@@ -87,10 +93,15 @@ static void *watch(void *unused)
             watcher.arrivals = entry->next;
             entry->next = waiting;
         }
+        int64_t began = shm_now();
+        bool may_drain = began >= rested_at || watcher.waiters > 0;
         pthread_mutex_unlock(&watcher.guard);
 
         pthread_mutex_lock(&watcher.in_driver);
-        finished = finish_passed(&waiting);
+        struct gpu_drains drains = {0};
+        finished = finish_passed(&waiting, may_drain ? &drains : NULL);
+        if (drains.done)
+            rested_at = shm_now() + shm_earlier(REST_PER_DRAIN * (shm_now() - began), LONGEST_REST);
         if (shm_now() >= survey_at)
             survey_at = watcher.survey().kept ? shm_now() + SURVEY_INTERVAL : SHM_NEVER;
         pthread_mutex_unlock(&watcher.in_driver);
@@ -103,8 +114,10 @@ bool watcher_drain(void)
     int64_t deadline = shm_now() + DRAIN_PATIENCE;
     pthread_mutex_lock(&watcher.guard);
     uint64_t before = watcher.finished, goal = watcher.deferred;
+    watcher.waiters++;
     while (watcher.finished < goal && wait_until(&watcher.progress, deadline))
         ;
+    watcher.waiters--;
     bool progressed = watcher.finished > before;
     pthread_mutex_unlock(&watcher.guard);
     return progressed;
@@ -115,12 +128,21 @@ bool watcher_drain(void)
 static void at_exit(void)
 {
     watcher_drain();
-    struct timespec until = moment(shm_now() + DRAIN_PATIENCE);
-    pthread_mutex_clocklock(&watcher.in_driver, CLOCK_MONOTONIC, &until);
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_sec += DRAIN_PATIENCE / SHM_SECOND;
+    pthread_mutex_timedlock(&watcher.in_driver, &until);
 }
 
 static int start_thread(void)
 {
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&watcher.work, &monotonic);
+    pthread_cond_init(&watcher.progress, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+
     pthread_t thread;
     int status = thread_start(&thread, "tstage-gpu", watch, NULL);
     if (status != TSTAGE_OK)
@@ -154,8 +176,13 @@ bool watcher_defer(tstage_tensor *tensor, struct gpu_fence fence, void (*give_up
     if (!entry) {
         struct device_problem ignored;
         link_will_block(&tensor->client->link);
-        for (uint64_t drained = 0; gpu_fence_poll(&fence, &drained, &ignored) == GPU_FENCE_PENDING;)
+        struct gpu_drains drains = {0};
+        while (gpu_fence_poll(&fence, &drains, &ignored) == GPU_FENCE_PENDING) {
+            /* Its own capture cannot end meanwhile, so the buffer stays taken until it exits. */
+            if (fence.postponed && gpu_this_thread_captures())
+                return true;
             sched_yield();
+        }
         return false;
     }
     pthread_mutex_lock(&watcher.guard);

@@ -97,8 +97,7 @@ struct tstage_connect_opts {
     int64_t spin_ns;
     const struct tstage_wait_hooks *hooks; /* must outlive the client */
 };
-#define TSTAGE_CONNECT_OPTS(...)                                                                   \
-    ((struct tstage_connect_opts){.size = sizeof(struct tstage_connect_opts), __VA_ARGS__})
+#define TSTAGE_CONNECT_OPTS(...) TSTAGE_OPTIONS(tstage_connect_opts, __VA_ARGS__)
 
 /* Attaches to a container, which is created on first use.
  * UNAVAILABLE: no broker. PERMISSION_DENIED: the broker or the container is another user's. */
@@ -166,8 +165,7 @@ struct tstage_tensor_opts {
     const char *device; /* default: the client's */
     int64_t timeout_ns; /* how long to wait for others to release memory; default: not at all */
 };
-#define TSTAGE_TENSOR_OPTS(...)                                                                    \
-    ((struct tstage_tensor_opts){.size = sizeof(struct tstage_tensor_opts), __VA_ARGS__})
+#define TSTAGE_TENSOR_OPTS(...) TSTAGE_OPTIONS(tstage_tensor_opts, __VA_ARGS__)
 
 /* A writable, row-major, 256-byte aligned tensor in shared memory, with undefined contents.
  * RESOURCE_EXHAUSTED: no memory, with the numbers and the largest holders. */
@@ -212,7 +210,8 @@ TSTAGE_API const char *tstage_tensor_device(const tstage_tensor *tensor);
  * the buffer from being reused until it is done. */
 
 /* Names the CUstream on which this process uses the tensor, so that only that stream's work is
- * waited for. Otherwise, or after NULL, it is all the work in the context. */
+ * waited for. Otherwise, or after NULL, it is all the work in the context. A put waits for the
+ * stream of any host tensor too, such as wrapped memory that a copy is still filling. */
 TSTAGE_API int tstage_tensor_set_stream(tstage_tensor *tensor, void *stream);
 
 /* The GPU whose memory holds the data, as this process numbers it; -1 for host memory. */
@@ -225,6 +224,13 @@ TSTAGE_API int tstage_tensor_pin(tstage_tensor *tensor, int gpu);
 TSTAGE_API int tstage_tensor_wrap_gpu(tstage_client *client, const struct tstage_spec *spec,
                                       const void *data, const int64_t *strides, int gpu,
                                       tstage_tensor **out);
+
+/* Bracket each capture of a CUDA graph with these, on one thread. The driver tells nobody that a
+ * capture is under way, and a wait for all of a context's work would invalidate it. Meanwhile
+ * releases are put off, and a put that needs such a wait waits on other threads and fails on this
+ * one. They nest, and need no client. */
+TSTAGE_API void tstage_gpu_capture_begin(void);
+TSTAGE_API void tstage_gpu_capture_end(void);
 
 /* ---- Named objects ---- */
 
@@ -260,8 +266,7 @@ struct tstage_object_opts {
     /* Open only the object with this tstage_object_id(), not a later one of the same name. */
     uint64_t id;
 };
-#define TSTAGE_OBJECT_OPTS(...)                                                                    \
-    ((struct tstage_object_opts){.size = sizeof(struct tstage_object_opts), __VA_ARGS__})
+#define TSTAGE_OBJECT_OPTS(...) TSTAGE_OPTIONS(tstage_object_opts, __VA_ARGS__)
 
 /* Each creates the named object or opens it. A mutex is created unless `opts` has an id.
  * NOT_FOUND: nothing to open. ALREADY_EXISTS: the name has another definition; both are shown. */
@@ -486,8 +491,7 @@ struct tstage_watch_opts {
     uint64_t interest;         /* enum tstage_interest */
     int64_t key;
 };
-#define TSTAGE_WATCH_OPTS(...)                                                                     \
-    ((struct tstage_watch_opts){.size = sizeof(struct tstage_watch_opts), __VA_ARGS__})
+#define TSTAGE_WATCH_OPTS(...) TSTAGE_OPTIONS(tstage_watch_opts, __VA_ARGS__)
 
 TSTAGE_API int tstage_wait_set_create(tstage_wait_set **out);
 /* `tag` is the caller's name for the watch. ALREADY_EXISTS: the set has that tag. */
@@ -562,8 +566,7 @@ struct tstage_container_opts {
     const char *owner;  /* a user, by name or number; only root may name another */
     const char *device; /* where all of it lives, and its clients run; default: "host" */
 };
-#define TSTAGE_CONTAINER_OPTS(...)                                                                 \
-    ((struct tstage_container_opts){.size = sizeof(struct tstage_container_opts), __VA_ARGS__})
+#define TSTAGE_CONTAINER_OPTS(...) TSTAGE_OPTIONS(tstage_container_opts, __VA_ARGS__)
 
 /* Creates a container that stays until it is removed; one created by tstage_connect() goes once it
  * has no clients and no objects. ALREADY_EXISTS: it exists with other options. */
@@ -577,8 +580,7 @@ struct tstage_broker_opts {
     const char *program;     /* default: "tstaged", searched for in $PATH */
     const char *const *args; /* further options for tstaged, ending with NULL */
 };
-#define TSTAGE_BROKER_OPTS(...)                                                                    \
-    ((struct tstage_broker_opts){.size = sizeof(struct tstage_broker_opts), __VA_ARGS__})
+#define TSTAGE_BROKER_OPTS(...) TSTAGE_OPTIONS(tstage_broker_opts, __VA_ARGS__)
 
 /* Starts a private broker in a process group of its own and waits until it listens. It exits with
  * this process, not with the calling thread, a forked child or a signal from another process.
@@ -599,6 +601,32 @@ TSTAGE_API int tstage_size_parse(const char *text, uint64_t *bytes);
 
 #ifdef __cplusplus
 }
+
+/* Designators that leave fields out are the point of these macros, so their warnings are off. */
+#if __INCLUDE_LEVEL__
+#pragma GCC system_header
+#endif
+
+/* C++ has no compound literals. The address of this one lasts to the end of the statement. */
+extern "C++" {
+template <typename Options> struct tstage_literal : Options {
+    constexpr explicit tstage_literal(const Options &options) : Options(options)
+    {
+    }
+    Options *operator&()
+    {
+        return this;
+    }
+    const Options *operator&() const
+    {
+        return this;
+    }
+};
+}
+#define TSTAGE_OPTIONS(type, ...)                                                                  \
+    (__extension__ tstage_literal<type>(type{.size = sizeof(type), __VA_ARGS__}))
+#else
+#define TSTAGE_OPTIONS(type, ...) ((struct type){.size = sizeof(struct type), __VA_ARGS__})
 #endif
 
 #endif

@@ -33,7 +33,7 @@ if meson.version().version_compare('>=1.3')
     # Keeps the library's symbols private: calls are direct, and a libtstage.so that the process
     # has loaded for another purpose cannot stand in for half of them.
     link_args: '-Wl,--exclude-libs,ALL',
-    limited_api: '3.11',
+    limited_api: py.get_variable('Py_GIL_DISABLED', 0) == 1 ? '' : '3.11',
     subdir: 'tstage',
     install: true,
   )
@@ -45,6 +45,7 @@ py.install_sources(
   'tstage/__init__.py',
   'tstage/_broker.py',
   'tstage/_cached.py',
+  'tstage/_captures.py',
   'tstage/_client.py',
   'tstage/_default_client.py',
   'tstage/_definition.py',
@@ -72,6 +73,7 @@ py.install_sources(
   'tstage/torch/_budget.py',
   'tstage/torch/_epochs.py',
   'tstage/torch/_failure.py',
+  'tstage/torch/_fallback.py',
   'tstage/torch/_figures.py',
   'tstage/torch/_generators.py',
   'tstage/torch/_holdings.py',

@@ -23,6 +23,11 @@ enum {
     CUDA_ERROR_INVALID_HANDLE = 400,
     CUDA_ERROR_ILLEGAL_ADDRESS = 700,
     CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712,
+    CUDA_ERROR_STREAM_CAPTURE_INVALIDATED = 901,
+    CUDA_ERROR_CAPTURED_EVENT = 907,
+    CU_STREAM_CAPTURE_MODE_GLOBAL = 0,
+    CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
+    CU_STREAM_CAPTURE_STATUS_ACTIVE = 1,
 };
 #endif
 
@@ -33,6 +38,10 @@ CUDA_NEWER_FUNCTIONS(DECLARE)
 
 /* For the tests. GPUs go by their ordinals. */
 void double_stall(CUstream stream, bool stalled);
+/* One at a time. The end returns what cuStreamEndCapture() would. */
+void double_begin_capture(CUstream stream, CUstreamCaptureMode mode);
+CUresult double_end_capture(void);
+int double_drains(void);
 void double_fault(int gpu);
 void double_refuse_pins(void);
 int double_pins_made(void);
@@ -66,6 +75,12 @@ struct CUctx_st {
     STARTED;                                                                                       \
     REQUIRE(current_context(), CUDA_ERROR_INVALID_CONTEXT)
 
+/* For a call that a capture forbids unless the thread's mode is relaxed, and for one that a capture
+ * in its context forbids in any mode. Either invalidates the capture. */
+#define UNSAFE_IN_CAPTURE REQUIRE(!capture_forbids_thread(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+#define CONFLICTS_WITH_CAPTURE(context)                                                            \
+    REQUIRE(!capture_forbids_context(context), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+
 #pragma GCC visibility push(hidden)
 extern bool started;
 int enter(void);
@@ -74,6 +89,12 @@ void leave(const int *entered);
 void await_change(void);
 void announce_change(void);
 __attribute__((noreturn)) void undefined(const char *what);
+
+bool capture_forbids_thread(void);
+bool capture_forbids_context(CUcontext context);
+/* Whether the stream is being captured. With `adding`, the graph gains something of tstage's. */
+bool is_captured(CUstream stream, bool adding);
+CUcontext context_of_stream(CUstream stream);
 
 CUcontext current_context(void);
 /* NULL for a bad handle. */

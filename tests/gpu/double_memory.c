@@ -30,7 +30,7 @@ static struct range {
 /* Only the broker creates memory, so one process's count will do. */
 static size_t created[GPUS];
 static int pins_made;
-static bool refusing_pins;
+static bool refusing_pins, has_freed;
 
 static struct range *overlapping(struct range *ranges, CUdeviceptr start, size_t bytes)
 {
@@ -109,6 +109,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
     if (ftruncate(fd, (off_t)(bytes + TRAILER)) < 0 ||
         pwrite(fd, &owner->physical, sizeof(int), (off_t)bytes) < 0)
         undefined("no memfd");
+    /* What an earlier owner left, at each place where a tensor can begin. */
+    for (size_t at = 0; has_freed && at < bytes; at += 16 << 10)
+        if (pwrite(fd, "stale", 5, (off_t)at) < 0)
+            undefined("no memory");
     created[owner->physical] += bytes;
     *handle = add_handle((struct handle){bytes, fd, owner->physical, true,
                                          properties->requestedHandleTypes ==
@@ -119,6 +123,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
 {
     WITH_HANDLE(handle);
+    has_freed |= handles[handle].created;
     if (handles[handle].created)
         created[handles[handle].physical] -= handles[handle].bytes;
     close(handles[handle].fd);
@@ -214,6 +219,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes)
 CUresult cuMemHostRegister_v2(void *start, size_t bytes, unsigned flags)
 {
     IN_CONTEXT;
+    UNSAFE_IN_CAPTURE;
     REQUIRE(flags == CU_MEMHOSTREGISTER_PORTABLE && msync(start, bytes, MS_ASYNC) == 0,
             CUDA_ERROR_INVALID_VALUE);
     REQUIRE(!overlapping(pins, (uintptr_t)start, bytes), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
@@ -226,6 +232,7 @@ CUresult cuMemHostRegister_v2(void *start, size_t bytes, unsigned flags)
 CUresult cuMemHostUnregister(void *start)
 {
     IN_CONTEXT;
+    UNSAFE_IN_CAPTURE;
     struct range *range = overlapping(pins, (uintptr_t)start, 1);
     if (!range || range->start != (uintptr_t)start || msync(start, range->bytes, MS_ASYNC) < 0 ||
         work_touches(range->start, range->bytes))

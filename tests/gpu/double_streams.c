@@ -14,7 +14,7 @@ struct CUstream_st {
 struct CUevent_st {
     CUcontext context;
     CUstream stream; /* NULL for all of the context's */
-    uint64_t last;   /* the serial of the last work that it captured */
+    uint64_t last;   /* the serial of the last work that it covers */
 };
 
 struct work {
@@ -29,7 +29,7 @@ struct work {
 
 static struct work *queued;
 static uint64_t serial;
-static int event_count;
+static int event_count, drain_count;
 
 static CUstream resolve(CUstream stream)
 {
@@ -38,6 +38,11 @@ static CUstream resolve(CUstream stream)
         return stream;
     defaults[current_context()->physical].context = current_context();
     return &defaults[current_context()->physical];
+}
+
+CUcontext context_of_stream(CUstream stream)
+{
+    return stream->context;
 }
 
 static void execute(struct work *work)
@@ -55,18 +60,18 @@ static void execute(struct work *work)
     free(work);
 }
 
-static CUresult run_captured(const struct CUevent_st *event)
+static CUresult run_up_to(const struct CUevent_st *event)
 {
     CUresult result = CUDA_SUCCESS;
     for (struct work **link = &queued, *work; (work = *link) && work->serial <= event->last;) {
-        bool captured =
+        bool covered =
             event->stream ? work->stream == event->stream : work->stream->context == event->context;
-        if (captured && (!work->stream->stalled || event->context->faulted)) {
+        if (covered && (!work->stream->stalled || event->context->faulted)) {
             *link = work->next;
             execute(work);
             continue;
         }
-        result = captured ? CUDA_ERROR_NOT_READY : result;
+        result = covered ? CUDA_ERROR_NOT_READY : result;
         link = &work->next;
     }
     return event->context->faulted ? CUDA_ERROR_ILLEGAL_ADDRESS : result;
@@ -76,7 +81,7 @@ static CUresult synchronize(CUcontext context, CUstream stream)
 {
     struct CUevent_st now = {context, stream, serial};
     CUresult result;
-    while ((result = run_captured(&now)) == CUDA_ERROR_NOT_READY)
+    while ((result = run_up_to(&now)) == CUDA_ERROR_NOT_READY)
         await_change();
     return result;
 }
@@ -140,12 +145,15 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 CUresult cuStreamSynchronize(CUstream stream)
 {
     IN_CONTEXT;
+    UNSAFE_IN_CAPTURE;
     return synchronize(resolve(stream)->context, resolve(stream));
 }
 
 CUresult cuCtxSynchronize(void)
 {
     IN_CONTEXT;
+    CONFLICTS_WITH_CAPTURE(current_context());
+    drain_count++;
     return synchronize(current_context(), NULL);
 }
 
@@ -164,6 +172,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 {
     IN_CONTEXT;
     REQUIRE(event->context == resolve(stream)->context, CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(!is_captured(stream, true), CUDA_ERROR_CAPTURED_EVENT);
     *event = (struct CUevent_st){event->context, resolve(stream), serial};
     return CUDA_SUCCESS;
 }
@@ -173,6 +182,7 @@ CUresult cuCtxRecordEvent(CUcontext context, CUevent event)
 {
     STARTED;
     REQUIRE(event->context == context, CUDA_ERROR_INVALID_HANDLE);
+    CONFLICTS_WITH_CAPTURE(context);
     *event = (struct CUevent_st){context, NULL, serial};
     return CUDA_SUCCESS;
 }
@@ -181,7 +191,8 @@ CUresult cuCtxRecordEvent(CUcontext context, CUevent event)
 CUresult cuEventQuery(CUevent event)
 {
     STARTED;
-    return run_captured(event);
+    UNSAFE_IN_CAPTURE;
+    return run_up_to(event);
 }
 
 CUresult cuEventDestroy_v2(CUevent event)
@@ -197,6 +208,12 @@ void double_stall(CUstream stream, bool stalled)
     LOCKED;
     resolve(stream)->stalled = stalled;
     announce_change();
+}
+
+int double_drains(void)
+{
+    LOCKED;
+    return drain_count;
 }
 
 int double_events(void)

@@ -106,6 +106,13 @@ class Stream:
     def resume(self):
         self.stall(False)
 
+    def begin_capture(self, mode="global"):
+        cuda().double_begin_capture(self._handle, ["global", "thread_local", "relaxed"].index(mode))
+
+    def end_capture(self):
+        """Whether the graph is valid."""
+        return cuda().double_end_capture() == 0
+
 
 class DLTensor(ctypes.Structure):
     _fields_ = (

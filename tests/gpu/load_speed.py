@@ -10,7 +10,7 @@ import tstage.torch
 
 SAMPLE = (3, 224, 224)
 BATCH, BATCHES, WARM_UP, ROUNDS = 256, 200, 40, 5
-AIM = 0.9
+AIM = 0.95
 
 
 class Images(torch.utils.data.Dataset):

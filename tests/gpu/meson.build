@@ -9,7 +9,7 @@ endforeach
 foreach name, args : {'current': [], 'older': ['-DWITHOUT_NEWER_FUNCTIONS']}
   shared_module(
     'driver_' + name,
-    files('double_devices.c', 'double_memory.c', 'double_streams.c'),
+    files('double_captures.c', 'double_devices.c', 'double_memory.c', 'double_streams.c'),
     c_args: double_args + args,
     include_directories: include_directories('../../device'),
     dependencies: threads_dep,

@@ -8,12 +8,14 @@ import time
 
 import pytest
 import torch
+from support.pages import MIB, Pool
 from support.processes import until
 
 import tstage
 import tstage.torch
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")
+# A text, which only pytest evaluates. Spawned workers import this file, and must not start CUDA.
+pytestmark = pytest.mark.skipif("not torch.cuda.is_available()", reason="torch finds no CUDA GPU")
 
 STALL_CYCLES = 2_000_000_000  # about a second
 SPAWN = multiprocessing.get_context("spawn")
@@ -108,7 +110,7 @@ def test_torchs_own_gpu_tensors_are_copied_in_and_variables_start_zeroed(client)
     assert not torch.from_dlpack(client.variable("v", 1 << 20, "float32", device="gpu:0")).any()
 
 
-def test_the_driver_shows_a_container_nothing_of_what_another_has_freed(broker):
+def test_a_container_sees_nothing_of_what_another_has_freed(broker):
     nbytes = 1 << 28
     with broker.connect(container="first", device="gpu:0") as first:
         secret = first.empty(nbytes, "uint8")
@@ -147,14 +149,70 @@ def test_memory_near_a_gpu_is_on_the_node_that_sysfs_gives(client):
 
 @pytest.mark.parametrize("pages", ["normal", "auto", "huge"])
 def test_a_region_of_over_2_gib_is_pinned_on_each_kind_of_page(pages):
+    if pages == "huge" and Pool(2 * MIB).available() < 1200:
+        pytest.skip("it needs 1200 free hugetlb pages of 2 MiB")
     torch.cuda.init()
-    try:
-        with tstage.Broker(pages=pages) as broker, broker.connect() as client:
+    with tstage.Broker(pages=pages) as broker, broker.connect() as client:
+        try:
             tensor = client.empty(9 << 28, "uint8")
-            try:
-                tensor._pin(0)
-            except tstage.Error as error:
-                pytest.fail(str(error))
-            assert torch.from_dlpack(tensor).is_pinned()
-    except tstage.ResourceExhausted as error:
-        pytest.skip(str(error))
+        except tstage.ResourceExhausted as error:
+            pytest.skip(str(error))
+        tensor._pin(0)
+        assert torch.from_dlpack(tensor).is_pinned()
+
+
+@pytest.mark.parametrize("mode", ["global", "thread_local"])
+def test_batches_that_arrive_and_are_dropped_leave_a_capture_valid(mode):
+    batches, total = iter(loader()), torch.zeros(1, device="cuda")
+    next(batches)
+    total += 1
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode=mode):
+        for _ in range(8):
+            next(batches)
+            total += 1
+    graph.replay()
+    assert total.item() == 9
+
+
+def test_a_put_waits_for_the_copy_that_fills_a_pinned_array(client):
+    queue, stream = client.queue("q", ["uint8"]), torch.cuda.Stream()
+    source = torch.full((MIB,), 7, dtype=torch.uint8, device="cuda")
+    target = torch.zeros(MIB, dtype=torch.uint8).pin_memory()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(STALL_CYCLES)
+        target.copy_(source, non_blocking=True)
+    queue.put([target], stream=stream)
+    assert (torch.from_dlpack(queue.get()[0]) == 7).all()
+
+
+def test_a_tensor_on_a_gpu_that_is_not_the_current_one_is_put(client):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    queue = client.queue("q", ["int64"])
+    queue.put([torch.arange(5, device="cuda:1")])
+    assert torch.from_dlpack(queue.get()[0]).tolist() == list(range(5))
+
+
+def test_a_cupy_array_is_put(client):
+    queue = client.queue("q", ["int64"])
+    queue.put([pytest.importorskip("cupy").arange(5)])
+    assert torch.from_dlpack(queue.get()[0]).tolist() == list(range(5))
+
+
+def test_shared_collate_gives_a_stock_loader_pinned_batches():
+    collate_fn = tstage.torch.shared_collate(pin_memory=True)
+    options = {"num_workers": 2, "pin_memory": True, "collate_fn": collate_fn}
+    for images, _, _ in torch.utils.data.DataLoader(Numbered(), batch_size=4, **options):
+        assert images.is_pinned()
+        assert "tstage" in mapping_at(images.data_ptr())
+
+
+def test_a_snapshot_of_gpu_weights_is_written_straight_into_pinned_memory(client):
+    model = torch.nn.Linear(1024, 1024, device="cuda", dtype=torch.bfloat16)
+    snapshot = client.snapshot("weights")
+    snapshot.publish(model.state_dict())
+    _, state = snapshot.latest(copy=False)
+    assert state["weight"].is_pinned()
+    assert all(torch.equal(state[key], value.cpu()) for key, value in model.state_dict().items())

@@ -1,10 +1,15 @@
 """The DataLoader's pin_memory=True, with the double behind a torch that is told it has a GPU."""
 
+import contextlib
 import os
 import warnings
 from unittest import mock
 
-from .driver import UUIDS, cuda, is_pinned, with_double
+from support.tables import bytes_in_use, until_memory_returns
+
+import tstage
+
+from .driver import UUIDS, Stream, cuda, is_pinned, upload, values, with_double
 
 
 class Samples:
@@ -30,10 +35,10 @@ def collate(samples):
     return [*default_collate(samples), [str(stacker._device)]]
 
 
-def load(copied, width=1 << 14):
+@contextlib.contextmanager
+def torch_with_a_gpu(copied):
+    """`copied` gains each tensor that torch would have had to copy in order to pin it."""
     import torch
-
-    import tstage.torch
 
     def pin_memory(tensor, *_):
         if not is_pinned(tensor.data_ptr()):
@@ -53,16 +58,25 @@ def load(copied, width=1 << 14):
         mock.patch.object(torch.Tensor, "pin_memory", pin_memory),
         mock.patch.object(torch.cuda, "_is_in_bad_fork", lambda: True),
     ):
-        options = {"num_workers": 2, "multiprocessing_context": "fork", "pin_memory": True}
-        options["collate_fn"] = collate
-        batches = list(tstage.torch.DataLoader(Samples(width), batch_size=4, **options))
+        yield
+
+
+OPTIONS = {"batch_size": 4, "num_workers": 2, "multiprocessing_context": "fork", "pin_memory": True}
+
+
+def checked(loader):
+    batches = list(loader)
     assert [batch[0][:, -1].tolist() for batch in batches] == [b[1].tolist() for b in batches]
     assert [label for batch in batches for label in batch[1].tolist()] == list(range(12))
     return batches
 
 
-@with_double
-def test_batches_arrive_pinned_near_the_trainers_gpu_or_else_torch_copies_them(broker):
+def load(copied, width=1 << 14):
+    with torch_with_a_gpu(copied):
+        return checked(tstage.torch.DataLoader(Samples(width), collate_fn=collate, **OPTIONS))
+
+
+def batches_arrive_pinned_near_the_trainers_gpu():
     copied = []
     batches = load(copied)
     assert copied == []
@@ -71,6 +85,9 @@ def test_batches_arrive_pinned_near_the_trainers_gpu_or_else_torch_copies_them(b
     if not os.path.exists("/sys/devices/system/node/node1"):
         assert {batch[2][0] for batch in batches} == {f"near:gpu:{UUIDS[1]}@0"}
 
+
+def torch_copies_what_the_driver_will_not_pin():
+    copied = []
     # Larger batches need regions that are not pinned yet.
     cuda().double_refuse_pins()
     with warnings.catch_warnings(record=True) as caught:
@@ -78,3 +95,100 @@ def test_batches_arrive_pinned_near_the_trainers_gpu_or_else_torch_copies_them(b
         load(copied, width=1 << 20)
     assert len(copied) == 3
     assert any("torch will copy batches" in str(warning.message) for warning in caught)
+
+
+def a_stock_loader_has_nothing_to_copy_with_shared_collate():
+    import torch
+
+    copied = []
+    with torch_with_a_gpu(copied):
+        collate_fn = tstage.torch.shared_collate(pin_memory=True)
+        checked(torch.utils.data.DataLoader(Samples(1 << 14), collate_fn=collate_fn, **OPTIONS))
+    assert copied == []
+
+
+def a_running_loader_leaves_torchs_captures_valid(client, graph):
+    with torch_with_a_gpu([]):
+        batches = iter(tstage.torch.DataLoader(Samples(1 << 14), **OPTIONS))
+        next(batches)
+        graph.capture_begin(capture_error_mode="thread_local")
+        assert len(list(batches)) == 2
+        assert bytes_in_use(client) > 0
+        assert graph.capture_end()
+    del batches
+    until_memory_returns(client)
+
+
+@with_double
+def test_loaders_pin_without_a_copy_and_disturb_no_capture(client):
+    """In one process, since importing torch takes longer than all of them."""
+    import torch
+
+    stream = Stream(1)
+
+    class Graph:
+        """In place of torch's, which a build without CUDA cannot make."""
+
+        def capture_begin(self, capture_error_mode):
+            stream.begin_capture(capture_error_mode)
+
+        def capture_end(self):
+            return stream.end_capture()
+
+    assert {"capture_begin", "capture_end"} <= vars(torch.cuda.CUDAGraph).keys()
+    assert torch.cuda.CUDAGraph is torch.cuda.graphs.CUDAGraph
+    with mock.patch.object(torch.cuda.graphs, "CUDAGraph", Graph):
+        batches_arrive_pinned_near_the_trainers_gpu()
+        a_running_loader_leaves_torchs_captures_valid(client, Graph())
+    a_stock_loader_has_nothing_to_copy_with_shared_collate()
+    a_tensor_on_another_gpu_is_exported_from_there(client)
+    torch_copies_what_the_driver_will_not_pin()
+
+
+def a_tensor_on_another_gpu_is_exported_from_there(client):
+    import torch
+
+    current = []
+
+    class OnSecondGpu(torch.Tensor):
+        is_cuda, device = True, "cuda:1"
+
+        def __dlpack__(self, **options):
+            if current != ["cuda:1"]:
+                raise BufferError("Can't export tensors on a different CUDA device index.")
+            return upload(client, [4, 5], "gpu:1").__dlpack__(**options)
+
+    @contextlib.contextmanager
+    def device(name):
+        current.append(name)
+        yield
+        current.pop()
+
+    queue = client.queue("q", ["int64"])
+    with mock.patch.object(torch.cuda, "device", device):
+        queue.put([torch.empty(0).as_subclass(OnSecondGpu)])
+    assert values(queue.get()[0]) == [4, 5]
+
+
+# The broker reads what a node has free from a file that the test can change.
+OWN_ZONEINFO = """
+export ZONEINFO=$LD_LIBRARY_PATH/zoneinfo
+cat /proc/zoneinfo >"$ZONEINFO" && mount --bind "$ZONEINFO" /proc/zoneinfo || exit 77
+exec "$@"
+"""
+
+
+@with_double(wrapper=("unshare", "--map-root-user", "--mount", "bash", "-c", OWN_ZONEINFO, "-"))
+def test_batches_go_elsewhere_when_the_gpus_node_is_full_and_the_warning_says_so():
+    broker = tstage.Broker(pages="normal")  # A node's hugetlb pages are counted apart.
+    os.environ["TSTAGE_SOCKET"], client = broker.socket, broker.connect()
+    _keeps_a_small_region = client.empty(1, "uint8", device="near:gpu:1@0")
+    with open(os.environ["ZONEINFO"], "w") as zones:
+        zones.write("Node 0, zone Normal\n  pages free 0\n")
+    copied = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        load(copied, width=1 << 18)
+    (message,) = (str(each.message) for each in caught if "tstage" in str(each.message))
+    assert "near the GPU" in message and "that NUMA node has only" in message
+    assert copied == []

@@ -12,6 +12,8 @@ import pytest
 from support.build import BUILD
 from support.pages import MIB
 from support.processes import Peer, until
+from support.seccomp import deny
+from support.shell import run
 from support.tables import bytes_in_use, reader_of, until_memory_returns
 
 import tstage
@@ -62,7 +64,13 @@ def test_a_tensor_outlives_its_producer_and_returns_when_its_consumer_is_killed(
 
 @with_double
 def test_a_dead_clients_buffers_wait_for_its_exit_not_for_its_socket(broker, client):
+    buffers_wait_for_the_exit(client, lacking=[])
+    buffers_wait_for_the_exit(client, lacking=["pidfd_open"])
+
+
+def buffers_wait_for_the_exit(client, lacking):
     def dying():
+        deny(lacking)
         held = upload(client, [1])
         for fd in range(3, 64):
             with contextlib.suppress(OSError):
@@ -286,3 +294,43 @@ def test_a_tensor_of_one_element_is_a_number_on_a_gpu_too(client):
     client.queue("q", ["int64"]).put([three])
     with pytest.raises(tstage.FailedPrecondition, match="moved by a put"):
         three.item()
+
+
+@with_double
+def test_an_array_whose_buffer_raises_type_error_is_read_by_dlpack(client):
+    class LikeCuPy(Foreign):
+        def __buffer__(self, flags):  # a slot from Python 3.12 on
+            raise TypeError("Accessing a CuPy ndarry on CPU is not allowed")
+
+    queue = client.queue("q", ["int64"])
+    queue.put([LikeCuPy(upload(client, [1, 2]))])
+    assert values(queue.get()[0]) == [1, 2]
+
+
+@with_double
+def test_a_quota_counts_gpu_memory(broker):
+    run("tstage", "create", "container", "small", "--quota", "48M")
+    with broker.connect(container="small", device="gpu:0") as client:
+        held = []
+        with pytest.raises(tstage.ResourceExhausted, match="its quota is 48 MiB"):
+            while True:
+                held.append(client.empty(3 * MIB, "uint8"))
+        assert 32 * MIB < sum(region["gpu_bytes"] for region in gpu_regions(client)) < 48 * MIB
+        with pytest.raises(tstage.ResourceExhausted, match="its quota is 48 MiB"):
+            client.empty(60 * MIB, "uint8", timeout=None)
+        held.clear()
+        assert client.empty(40 * MIB, "uint8").nbytes == 40 * MIB
+
+
+@with_double
+def test_a_container_sees_nothing_of_what_another_has_freed(broker):
+    def first_bytes(client):
+        until_memory_returns(client)
+        with pytest.raises(tstage.ResourceExhausted):  # This has empty regions given up.
+            client.empty(2 * GPU_BYTES, "uint8")
+        return bytes(values(client.empty(5, "uint8")))
+
+    with broker.connect(container="first", device="gpu:0") as first:
+        assert [first_bytes(first), first_bytes(first)] == [bytes(5), b"stale"]
+    with broker.connect(container="second", device="gpu:0") as second:
+        assert first_bytes(second) == bytes(5)

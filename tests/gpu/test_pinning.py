@@ -15,7 +15,7 @@ from support.tables import address, filled, reader_of, until_memory_returns
 
 import tstage
 
-from .driver import Stream, cuda, distinct, is_pinned, values, with_double
+from .driver import Stream, cuda, distinct, is_pinned, pointer, upload, values, with_double
 
 NEAR = "near:gpu:0@0"
 
@@ -124,3 +124,16 @@ def test_a_failure_to_pin_is_not_fatal_and_shows_in_the_status(broker):
             tensor._pin(0)
         with pytest.raises(tstage.InvalidArgument, match="sees 3 GPUs"):
             tensor._pin(3)
+
+
+@with_double
+def test_a_put_waits_for_the_stream_that_is_filling_host_memory(client):
+    queue, source, stream = client.queue("q", ["uint8"]), upload(client, [7], "gpu:1"), Stream(1)
+    for value in (numpy.zeros(1, "uint8"), filled(client, 0, 1, "uint8")):
+        stream.stall()
+        stream.call(cuda().cuMemcpyAsync, address(value), pointer(source), 1)
+        with pytest.raises(tstage.Timeout, match="still at work"):
+            queue.put([value], stream=stream, timeout=0)
+        stream.resume()
+        queue.put([value], stream=stream)
+        assert distinct(queue.get()[0]) == [7]

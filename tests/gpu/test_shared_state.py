@@ -6,10 +6,11 @@ import numpy
 import pytest
 from support.pages import MIB
 from support.processes import in_thread
+from support.tables import address
 
 import tstage
 
-from .driver import Foreign, Stream, distinct, upload, values, with_double
+from .driver import Foreign, Stream, cuda, distinct, is_pinned, upload, values, with_double
 
 
 @with_double
@@ -25,7 +26,16 @@ def test_a_gpu_tensor_is_copied_out_after_its_work_and_comes_back_on_the_host(cl
     _, state = snapshot.latest(copy=False)
     assert publisher.result() == 1
     assert (numpy.unique(state["large"]).tolist(), state["small"].tolist()) == ([7], values(small))
+    assert is_pinned(address(state["large"])) and cuda().double_pins_made() == 1
     assert state["tied"] is state["large"] and not large.spent
+
+
+@with_double
+def test_a_gpu_tensor_is_published_even_if_the_driver_will_not_pin(client):
+    weights = numpy.arange(MIB).reshape(2, -1)
+    cuda().double_refuse_pins()
+    client.snapshot("s").publish(upload(client, weights))
+    assert (client.snapshot("s").get(1) == weights).all()
 
 
 @with_double

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 from support.build import BUILD, ROOT
+from support.shell import run
 
 HEADER = ROOT / "libclient/include/tstage.h"
 
@@ -48,6 +49,43 @@ def test_the_header_compiles_alone(compiler, language, standard):
         [compiler, f"-std={standard}", *flags, "-x", language, HEADER], check=False
     )
     assert result.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("compiler", "language", "standard"),
+    [
+        ("cc", "c", "c11"),
+        ("c++", "c++", "c++11"),
+        ("c++", "c++", "c++20"),
+        ("clang", "c++", "c++17"),
+    ],
+)
+def test_every_option_macro_works_in_place_under_strict_flags(
+    compiler, language, standard, tmp_path
+):
+    kinds = re.findall(r"#define TSTAGE_(\w+)_OPTS", HEADER.read_text())
+    assert "WATCH" in kinds
+    sizes = (
+        f"(&TSTAGE_{kind}_OPTS())->size != sizeof(struct tstage_{kind.lower()}_opts)"
+        for kind in kinds
+    )
+    source = f"""
+        #include <tstage.h>
+        static int is_wrong(const struct tstage_connect_opts *opts)
+        {{
+            return opts->timeout_ns != 7 || opts->socket || opts->size != sizeof(*opts);
+        }}
+        int main(void)
+        {{
+            const struct tstage_connect_opts named = TSTAGE_CONNECT_OPTS(.timeout_ns = 7);
+            return is_wrong(&named) || is_wrong(&TSTAGE_CONNECT_OPTS(.timeout_ns = 7)) ||
+                   {" || ".join(sizes)};
+        }}
+    """
+    flags = [f"-std={standard}", "-Wall", "-Wextra", "-pedantic-errors", "-Werror"]
+    program = tmp_path / "program"
+    run(compiler, *flags, f"-I{HEADER.parent}", "-o", program, "-x", language, "-", input=source)
+    run(program)
 
 
 @pytest.mark.parametrize("layer", MAY_INCLUDE)

@@ -62,6 +62,14 @@ void gpu_unmap(int gpu, uint64_t address, uint64_t bytes);
 bool gpu_pin(int gpu, void *start, uint64_t bytes, struct device_problem *problem);
 void gpu_unpin(int gpu, void *start);
 
+/* ---- cuda_capture.c ---- */
+
+/* The application's word that this thread is about to capture a graph, and that it has finished. */
+void gpu_capture_begin(void);
+void gpu_capture_end(void);
+bool gpu_any_thread_captures(void);
+bool gpu_this_thread_captures(void);
+
 /* ---- cuda_work.c ---- */
 
 /* Both are complete on return, and wait for no other work. Each pointer is to host memory or to
@@ -69,15 +77,19 @@ void gpu_unpin(int gpu, void *start);
 bool gpu_copy(int gpu, void *target, const void *source, uint64_t bytes,
               struct device_problem *problem);
 bool gpu_zero(int gpu, void *target, uint64_t bytes, struct device_problem *problem);
+/* Zeroes an allocation. This gives its maker a context after all. */
+bool gpu_clear(int gpu, const struct gpu_allocation *allocation, uint64_t bytes,
+               struct device_problem *problem);
 
 /* The work that had been queued at one moment. */
 struct gpu_fence {
     uint64_t pending; /* a bit for each GPU */
     bool failed;
-    void *events[GPU_LIMIT]; /* NULL where only draining the context will tell */
+    bool postponed;          /* at the last poll, by the capture of a graph */
+    void *events[GPU_LIMIT]; /* NULL where all of the context's work has yet to be asked about */
 };
-/* Captures the stream's work. With no stream, it captures all on the GPU, and with `every_gpu` all
- * on the others that the process uses too. */
+/* Marks the stream's work, or with no stream all work. That is on `gpu`, which may be GPU_NONE, and
+ * with `every_gpu` on the others that the process uses too. */
 void gpu_fence_set(struct gpu_fence *fence, int gpu, void *stream, bool every_gpu);
 
 enum gpu_fence_state {
@@ -86,8 +98,12 @@ enum gpu_fence_state {
     GPU_FENCE_FAILED, /* the work has stopped, but not finished */
 };
 /* A driver before CUDA 12.5 can tell about a whole context only by blocking until it has drained.
- * `drained` has a bit for each that has since the fence was set; NULL forbids blocking. */
-enum gpu_fence_state gpu_fence_poll(struct gpu_fence *fence, uint64_t *drained,
+ * Fences that were set before a drain began can share it. */
+struct gpu_drains {
+    uint64_t done; /* a bit for each GPU */
+};
+/* Without `drains`, it does not block. */
+enum gpu_fence_state gpu_fence_poll(struct gpu_fence *fence, struct gpu_drains *drains,
                                     struct device_problem *problem);
 /* For a fence that is still pending. */
 void gpu_fence_drop(struct gpu_fence *fence);

@@ -140,6 +140,9 @@ PyObject *dlpack_export(struct tensor *self, PyObject *const *args, Py_ssize_t n
         return PyErr_Format(PyExc_BufferError,
                             "%R is on GPU %d; x.to(device) copies it to another device", self, gpu);
 
+    if (self->handle && strstr(tstage_tensor_device(self->handle), "gpu:") && watch_captures() < 0)
+        return NULL;
+
     struct exported *exported = calloc(1, sizeof(*exported));
     if (!exported)
         return PyErr_NoMemory();
@@ -167,14 +170,15 @@ out:
     return capsule;
 }
 
-static PyObject *method_name, *no_arguments, *version_option;
+static PyObject *method_name, *no_arguments, *version_option, *on_its_own_gpu;
 
 int dlpack_init(void)
 {
     method_name = PyUnicode_InternFromString("__dlpack__");
     no_arguments = PyTuple_New(0);
     version_option = Py_BuildValue("{s(ii)}", "max_version", DLPACK_MAJOR, DLPACK_MINOR);
-    return method_name && no_arguments && version_option ? 0 : -1;
+    on_its_own_gpu = import_from("tstage._interop", "OnItsOwnGpu");
+    return method_name && no_arguments && version_option && on_its_own_gpu ? 0 : -1;
 }
 
 /* The producer makes our stream wait for its own, but only a producer on a GPU takes one. */
@@ -247,11 +251,23 @@ static int describe_import(PyObject *capsule, struct foreign_array *array)
     return 0;
 }
 
+/* Torch refuses to export from any GPU but its current one. Called with that refusal set. */
+static PyObject *request_again_on_its_gpu(PyObject *value, PyObject *basic)
+{
+    PyErr_Clear();
+    PyObject *wrapped = PyObject_CallFunctionObjArgs(on_its_own_gpu, value, NULL);
+    PyObject *capsule = wrapped ? request_capsule(wrapped, basic) : NULL;
+    Py_XDECREF(wrapped);
+    return capsule;
+}
+
 /* The capsule is only read and not renamed, so dropping it runs the producer's deleter. */
 PyObject *dlpack_import(PyObject *value, void *stream, struct foreign_array *array)
 {
     PyObject *basic = stream ? stream_option(value, stream) : NULL;
     PyObject *capsule = basic || !stream ? request_capsule(value, basic) : NULL;
+    if (!capsule && PyErr_ExceptionMatches(PyExc_BufferError))
+        capsule = request_again_on_its_gpu(value, basic);
     Py_XDECREF(basic);
     if (capsule && describe_import(capsule, array) < 0)
         Py_CLEAR(capsule);

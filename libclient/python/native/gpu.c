@@ -35,10 +35,38 @@ PyObject *tensor_dlpack_device(struct tensor *self, PyObject *Py_UNUSED(ignored)
     return Py_BuildValue("ii", gpu < 0 ? DLPACK_CPU : DLPACK_CUDA, gpu < 0 ? 0 : gpu);
 }
 
+int watch_captures(void)
+{
+    static bool watching;
+    if (watching)
+        return 0;
+    PyObject *watch = import_from("tstage._captures", "watch_torch");
+    PyObject *result = watch ? PyObject_CallNoArgs(watch) : NULL;
+    watching = result == Py_True;
+    Py_XDECREF(watch);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+PyObject *capture_begin(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    PyThreadState *saved = PyEval_SaveThread();
+    tstage_gpu_capture_begin();
+    PyEval_RestoreThread(saved);
+    Py_RETURN_NONE;
+}
+
+PyObject *capture_end(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    tstage_gpu_capture_end();
+    Py_RETURN_NONE;
+}
+
 PyObject *tensor_pin(struct tensor *self, PyObject *gpu)
 {
     int64_t number;
-    if (parse_integer(gpu, "gpu", 0, INT_MAX, &number) < 0 || tensor_enter(self) < 0)
+    if (parse_integer(gpu, "gpu", 0, INT_MAX, &number) < 0 || watch_captures() < 0 ||
+        tensor_enter(self) < 0)
         return NULL;
     int result = CALL(tstage_tensor_pin(self->handle, (int)number));
     tensor_leave(self);

@@ -5,7 +5,10 @@
 PyObject *import_from(const char *module_name, const char *attribute)
 {
     PyObject *module = PyImport_ImportModule(module_name);
-    PyObject *value = module ? PyObject_GetAttrString(module, attribute) : NULL;
+    /* Interned, or Python's cache of attributes would fill with copies of it. */
+    PyObject *name = module ? PyUnicode_InternFromString(attribute) : NULL;
+    PyObject *value = name ? PyObject_GetAttr(module, name) : NULL;
+    Py_XDECREF(name);
     Py_XDECREF(module);
     return value;
 }
@@ -65,6 +68,8 @@ static PyObject *module_placement(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 static PyMethodDef module_functions[] = {
+    {"capture_begin", capture_begin, METH_NOARGS, NULL},
+    {"capture_end", capture_end, METH_NOARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"join", join, METH_VARARGS, NULL},
     {"parse_integer", module_parse_integer, METH_VARARGS, NULL},

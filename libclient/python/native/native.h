@@ -190,6 +190,10 @@ int parse_stream(PyObject *stream, void **out);
 int tensor_gpu(const struct tensor *self);
 PyObject *tensor_dlpack_device(struct tensor *self, PyObject *ignored);
 PyObject *tensor_pin(struct tensor *self, PyObject *gpu);
+/* Has torch, if it is loaded, announce its captures of graphs from now on. */
+int watch_captures(void);
+PyObject *capture_begin(PyObject *module, PyObject *ignored);
+PyObject *capture_end(PyObject *module, PyObject *ignored);
 
 /* ---- source.c, scalar.c ---- */
 

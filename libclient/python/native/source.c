@@ -72,7 +72,8 @@ static int describe_value(struct source *source, PyObject *value, int32_t number
         if (PyObject_GetBuffer(value, &source->buffer, PyBUF_RECORDS_RO) == 0)
             return describe_buffer(&source->buffer, array);
         source->buffer.obj = NULL;
-        if (!PyErr_ExceptionMatches(PyExc_BufferError))
+        /* CuPy has the slot for the sake of managed memory, and raises TypeError for the rest. */
+        if (!PyErr_ExceptionMatches(PyExc_BufferError) && !PyErr_ExceptionMatches(PyExc_TypeError))
             return fail_as_unreadable(value);
         PyErr_Clear();
     } else if (PyLong_Check(value) || PyFloat_Check(value) || PyComplex_Check(value)) {
@@ -96,12 +97,13 @@ static int describe_value(struct source *source, PyObject *value, int32_t number
 static int wrap(struct client *client, const struct foreign_array *array, struct source *source)
 {
     const int64_t *strides = array->strided ? array->strides : NULL;
-    if (array->gpu < 0)
-        return tstage_tensor_wrap(client->handle, &array->spec, array->data, strides,
-                                  &source->handle);
-    int status = tstage_tensor_wrap_gpu(client->handle, &array->spec, array->data, strides,
-                                        array->gpu, &source->handle);
-    return status == TSTAGE_OK ? tstage_tensor_set_stream(source->handle, source->stream) : status;
+    int status = array->gpu < 0 ? tstage_tensor_wrap(client->handle, &array->spec, array->data,
+                                                     strides, &source->handle)
+                                : tstage_tensor_wrap_gpu(client->handle, &array->spec, array->data,
+                                                         strides, array->gpu, &source->handle);
+    if (status == TSTAGE_OK && source->stream)
+        status = tstage_tensor_set_stream(source->handle, source->stream);
+    return status;
 }
 
 int source_open(struct source *source, struct client *client, PyObject *value, int32_t number_dtype,

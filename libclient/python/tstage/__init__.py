@@ -1,12 +1,14 @@
 """Hand tensors between the processes of one Linux host through shared memory."""
 
 import importlib
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tstage import _native
 from tstage._broker import Broker
 from tstage._cached import CachedDataset, cached
+from tstage._captures import capturing_graph
 from tstage._client import Client, connect
 from tstage._errors import (
     AlreadyExists,
@@ -27,6 +29,10 @@ from tstage._objects import Cache, Feed, Iterator, Map, Mutex, Queue
 from tstage._shared_list import SharedList
 from tstage._snapshot import Snapshot
 from tstage._waiting import wait
+
+# Free-threaded Python turns its GIL on for the extension, unless it has been told not to.
+if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    raise ImportError("tstage relies on the GIL; unset PYTHON_GIL=0, and leave out -X gil=0")
 
 __version__: str = _native.VERSION
 
@@ -58,6 +64,7 @@ __all__ = [
     "Timeout",
     "Unavailable",
     "cached",
+    "capturing_graph",
     "connect",
     "wait",
 ]

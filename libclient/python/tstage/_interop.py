@@ -45,3 +45,17 @@ def as_numpy(tensor: Any, dtype: object, copy: bool | None) -> Any:
     """Tensor.__array__. NumPy 1 has no copy=None."""
     view, numpy = memoryview(tensor), importlib.import_module("numpy")
     return numpy.asarray(view, dtype) if copy is None else numpy.array(view, dtype, copy=copy)
+
+
+class OnItsOwnGpu:
+    """Exports a torch tensor with its GPU as the current one, and anything else as it is."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        torch, array = sys.modules.get("torch"), self._array
+        if torch and isinstance(array, torch.Tensor) and array.is_cuda:
+            with torch.cuda.device(array.device):
+                return array.__dlpack__(**options)
+        return array.__dlpack__(**options)

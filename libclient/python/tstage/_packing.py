@@ -8,6 +8,7 @@ arrays, the pickle, a slot for each array that says where its data is, the sende
 trailer that says where those begin.
 """
 
+import contextlib
 import functools
 import importlib
 import io
@@ -19,6 +20,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, Protocol
 
+from tstage._errors import ResourceExhausted
 from tstage._native import Client, Tensor, gather
 
 Buffer = Tensor | bytearray
@@ -57,6 +59,18 @@ class Views(Protocol):
 # The address of the first element, the bytes from there to the end of the last, the array, and
 # its library if it has views. Unpickling only reads an array that is of type bytes.
 Array = tuple[int, int, Any, Views | None]
+
+
+class OnGpu(int):
+    """Stands for the address of an array that a GPU is to copy. Its value is only an identity."""
+
+    array: Any  # with DLPack
+
+
+def array_on_gpu(array: Any, size: int) -> Array:
+    source = OnGpu(id(array))
+    source.array = array
+    return source, size, array, None
 
 
 class Rearranged(NamedTuple):
@@ -98,6 +112,18 @@ def load_types() -> None:
             _unloaded.pop(library, None)
 
 
+def _reduce_from_gpu(tensor: Tensor, take: Callable[[Array], None]) -> Any:
+    if not tensor.device.startswith("gpu:") or tensor.nbytes < LARGE:
+        return NotImplemented
+    numpy = importlib.import_module("numpy")
+    take(array_on_gpu(tensor, tensor.nbytes))
+    return numpy.ndarray, (tensor.shape, numpy.dtype(tensor.dtype), DATA)
+
+
+# Those that leave an array on its GPU, for a value that is packed `from_gpu`.
+gpu_reducers: dict[type, Reducer] = {Tensor: _reduce_from_gpu}
+
+
 def _reduce_numpy(array: Any, take: Callable[[Array], None]) -> Any:
     if array.dtype.hasobject or not array.dtype.isnative or array.nbytes == 0:
         return array.__reduce__()
@@ -118,9 +144,14 @@ def _reduce_shared(tensor: Tensor, take: Callable[[Array], None]) -> Any:
 class _Pickler(pickle.Pickler):
     take: Callable[[Array], None]
     standalone: bool
+    from_gpu: bool
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if self.from_gpu and kind in gpu_reducers:
+            reduced = gpu_reducers[kind](value, self.take)
+            if reduced is not NotImplemented:
+                return reduced
         if self.standalone and kind is Tensor:
             return _reduce_shared(value, self.take)
         registered = None if self.standalone else _registered.get(kind)
@@ -162,6 +193,17 @@ class Pack:
         gather(buffer, self.pieces)
         return buffer
 
+    def build_from_gpu(self, client: Client, device: str | None) -> Tensor:
+        """Pins the buffer, so that GPUs write straight into it."""
+        buffer = client.empty(self.size, "uint8", device=device)
+        gather(buffer, [piece for piece in self.pieces if not isinstance(piece[1], OnGpu)])
+        for offset, source, _ in self.pieces:
+            if isinstance(source, OnGpu):
+                with contextlib.suppress(ResourceExhausted):  # The driver then stages the copy.
+                    buffer._pin(source.array.__dlpack_device__()[1])
+                buffer._write(offset, source.array)
+        return buffer
+
 
 # The buffer's number, the offset and size in it, and the start and strides of a Rearranged or None.
 Slot = tuple[int, int, int, tuple[int, tuple[int, ...] | None] | None]
@@ -176,7 +218,8 @@ class Packed:
 
     A `standalone` value can be read after this process has gone, and any number of times. So it is
     pickled without multiprocessing's reducers, which pass descriptors and GPU handles. Tensors on a
-    GPU come back on the host, and a tstage.Tensor comes back as a NumPy array.
+    GPU come back on the host, and a tstage.Tensor comes back as a NumPy array. With `from_gpu`
+    they are not copied to private memory first, and the packs need build_from_gpu().
     """
 
     __slots__ = ("_arrays", "_buffer_at", "_common_part", "_slots", "key", "packs")
@@ -189,8 +232,9 @@ class Packed:
         buffer_at: Callable[[int], Tensor | None] | None = None,
         *,
         standalone: bool = False,
+        from_gpu: bool = False,
     ) -> None:
-        body = self._pickle(value, standalone)
+        body = self._pickle(value, standalone, from_gpu)
         self.key, self._buffer_at = key, buffer_at
         head = Pack()
         self.packs = [head, Pack()] if key is None else [head]
@@ -209,13 +253,14 @@ class Packed:
         tail = b"".join((body, slots, note, trailer))
         head.add(tail, len(tail))
 
-    def _pickle(self, value: object, standalone: bool) -> bytes:
+    def _pickle(self, value: object, standalone: bool, from_gpu: bool = False) -> bytes:
         """Leaves the value's arrays in `_arrays`, and an empty slot for each."""
         load_types()
         self._arrays: list[Array] = []
         file = io.BytesIO()
         pickler = _Pickler(file, _PROTOCOL, buffer_callback=_stays_in_band)
         pickler.take, pickler.standalone = self._arrays.append, standalone
+        pickler.from_gpu = from_gpu
         pickler.dump(value)
         self._slots: list[Slot | None] = [None] * len(self._arrays)
         return file.getvalue()

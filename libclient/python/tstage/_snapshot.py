@@ -38,9 +38,9 @@ class Snapshot(_native.Snapshot, _Named):
         """
         number = 0 if version is None else parse_integer(version, "version", 1)
         timeout_ns = parse_timeout(timeout)
-        packed = _packing.Packed(state, standalone=True)
+        packed = _packing.Packed(state, standalone=True, from_gpu=True)
         try:
-            buffers = [pack.build(self.client, self.device) for pack in packed.packs]
+            buffers = [pack.build_from_gpu(self.client, self.device) for pack in packed.packs]
         except ResourceExhausted as error:
             size = sum(pack.size for pack in packed.packs)
             raise ResourceExhausted(

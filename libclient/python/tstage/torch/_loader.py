@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.utils.data
 
+from tstage.torch import _fallback
 from tstage.torch._scheduler import Scheduler
 from tstage.torch._shared_collate import as_given, carrying
 
@@ -87,7 +88,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         vars(self)["collate_fn"] = as_given(function)
 
     def _get_iterator(self) -> Any:
-        if self.num_workers == 0:
+        if self.num_workers == 0 or _fallback.is_needed():
             return super()._get_iterator()
         self.check_worker_number_rationality()
         return Scheduler(self, vars(self)["collate_fn"], checked_restarts(self.max_restarts))

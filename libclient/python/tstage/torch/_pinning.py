@@ -13,19 +13,34 @@ import torch
 import tstage
 from tstage._packing import Buffer
 
+_explained: set[str] = set()
+
 
 class Pinning(NamedTuple):
     gpu: int
     device: str | None  # a canonical name, which a worker can use without starting CUDA
 
     def pin(self, buffer: Buffer) -> None:
-        # A batch that was sent while the pool was short of room is not placed.
-        if isinstance(buffer, bytearray) or (self.device and buffer.device == "host"):
+        if isinstance(buffer, bytearray):
             return
+        if self.device and buffer.device == "host" and self.device not in _explained:
+            self._explain_distance(buffer)
         try:
             buffer._pin(self.gpu)
         except tstage.Error as error:
             warnings.warn(f"torch will copy batches in order to pin them: {error}", stacklevel=1)
+
+    def _explain_distance(self, buffer: tstage.Tensor) -> None:
+        """Asks for what the worker was refused, to learn why. By now there may be room."""
+        assert self.device
+        try:
+            buffer.to(self.device)
+        except tstage.Error as error:
+            _explained.add(self.device)
+            warnings.warn(
+                f"tstage cannot place batches near the GPU, so copies may be slower: {error}",
+                stacklevel=1,
+            )
 
 
 def for_this_trainer(client: tstage.Client) -> Pinning | None:

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate, get_worker_info
 import tstage
 from tstage._default_client import with_default_client
 from tstage._packing import Packed, describe, unpack
-from tstage.torch import _internals, _pinning, _worker
+from tstage.torch import _fallback, _internals, _pinning, _worker
 from tstage.torch._holdings import holdings_of
 from tstage.torch._pinning import Pinning
 from tstage.torch._stacking import Stacker
@@ -141,18 +141,26 @@ def as_given(collate_fn: Any) -> Any:
 
 
 def carrying(collate_fn: Callable[[Any], Any], *, pin: bool) -> Callable[[Any], Any]:
-    return collate_fn if isinstance(collate_fn, _SharedCollate) else _Carrier(collate_fn, pin=pin)
+    if isinstance(collate_fn, _SharedCollate) or _fallback.is_needed():
+        return collate_fn
+    return _Carrier(collate_fn, pin=pin)
 
 
-def shared_collate(collate_fn: Callable[[Any], Any] | None = None) -> Callable[[Any], Any]:
+def shared_collate(
+    collate_fn: Callable[[Any], Any] | None = None, *, pin_memory: bool = False
+) -> Callable[[Any], Any]:
     """Wrap `collate_fn`, or torch's default, so that a stock loader's batches go through tstage.
 
     In a worker the result is a ticket that becomes the batch when it reaches the trainer, so this
-    must be the outermost collate function.
+    must be the outermost collate function. With `pin_memory`, batches arrive pinned for the
+    current GPU, and a loader with pin_memory=True has nothing left to copy.
     """
     collate_fn = as_given(collate_fn)
     if isinstance(collate_fn, _SharedCollate):
-        return collate_fn
+        if not pin_memory:
+            return collate_fn
+        collate_fn = collate_fn.__wrapped__
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError(f"collate_fn must be callable or None, not {type(collate_fn).__name__}")
-    return _SharedCollate(default_collate if collate_fn is None else collate_fn)
+    collate_fn = default_collate if collate_fn is None else collate_fn
+    return collate_fn if _fallback.is_needed() else _SharedCollate(collate_fn, pin=pin_memory)

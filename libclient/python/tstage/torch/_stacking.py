@@ -1,8 +1,10 @@
 """Collation in a worker: large batches are built in the shared memory that is then sent."""
 
+import contextlib
+import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, strided
@@ -15,6 +17,23 @@ from tstage.torch._tensors import is_plain
 
 # What allocation raises when the pool is full, or has to grow while the broker is away.
 NO_MEMORY = (tstage.ResourceExhausted, tstage.Unavailable)
+
+T = TypeVar("T")
+
+# A refusal makes the broker sweep all its pools, so a full device is left alone for a while.
+_SHUN_S = 5.0
+_shunned_until: dict[str, float] = {}
+
+
+def placed(device: str | None, allocate: Callable[[str | None], T]) -> T:
+    """Allocate on `device`, or anywhere if that has no room."""
+    if device is None or time.monotonic() < _shunned_until.get(device, 0):
+        return allocate(None)
+    with contextlib.suppress(*NO_MEMORY):
+        return allocate(device)
+    elsewhere = allocate(None)
+    _shunned_until[device] = time.monotonic() + _SHUN_S
+    return elsewhere
 
 
 class Stacker:
@@ -45,7 +64,9 @@ class Stacker:
             if self._before_allocating:
                 self._before_allocating(size)
             try:
-                buffer = self._client.empty(size, "uint8", device=self._device)
+                buffer = placed(
+                    self._device, lambda on: self._client.empty(size, "uint8", device=on)
+                )
             except NO_MEMORY:
                 pass
             else:

@@ -105,6 +105,19 @@ def _reduce_storage(storage: torch.UntypedStorage, _: object) -> Any:
     return torch.Tensor.untyped_storage, (whole,)
 
 
+def _reduce_storage_from_gpu(storage: torch.UntypedStorage, take: Callable[[Array], None]) -> Any:
+    size = storage.nbytes()
+    if storage.device.type != "cuda" or torch.version.cuda is None or size < _packing.LARGE:
+        return NotImplemented
+    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    take(_packing.array_on_gpu(whole, size))
+    return _storage_on, (DATA, size)
+
+
+def _storage_on(data: memoryview, size: int) -> torch.UntypedStorage:
+    return _tensor_on(data, "torch.uint8", (size,), (1,)).untyped_storage()
+
+
 def _reduce_typed_storage(storage: torch.TypedStorage, _: object) -> Any:
     return _internals.reduce_typed_storage(storage)
 
@@ -118,4 +131,5 @@ def _reduce_subclass(tensor: torch.Tensor, _: object) -> Any:
 
 _packing.register(torch.Tensor, _reduce_tensor, subclasses=_reduce_subclass)
 _packing.register(torch.UntypedStorage, _reduce_storage)
+_packing.gpu_reducers[torch.UntypedStorage] = _reduce_storage_from_gpu
 _packing.register(torch.TypedStorage, _reduce_typed_storage)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import tstage
 from tstage._packing import Buffer, Pack, Packed, describe, unpack
-from tstage.torch._stacking import NO_MEMORY
+from tstage.torch._stacking import NO_MEMORY, placed
 
 T = TypeVar("T")
 
@@ -96,9 +96,10 @@ def stage(
 ) -> tstage.Tensor:
     """Put the parts of a value in their map, and return its head for the caller to send."""
     try:
-        if len(packed.packs) == 1:
-            return packed.packs[0].build(client, device)
-        head, *buffers = [pack.build(client, device) for pack in packed.packs]
+        if len(packed.packs) == 1 and device is None:
+            return packed.packs[0].build(client)
+        packs = packed.packs
+        head, *buffers = placed(device, lambda on: [pack.build(client, on) for pack in packs])
     except NO_MEMORY as shortage:
         if sum(pack.size for pack in packed.packs) > _NEVER_SPILLED:
             packed = _spill(packed, shortage)

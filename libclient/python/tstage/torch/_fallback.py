@@ -1,0 +1,49 @@
+"""Where no broker can run at all, the loaders do as torch's do."""
+
+import contextlib
+import os
+import warnings
+
+import tstage
+from tstage._default_client import with_default_client
+
+_cause: str | None = None
+
+
+def obstacle() -> str | None:
+    """Why tstage cannot run here, if it cannot. A broker that is merely full or closed to this
+    user is no such cause: whoever uses it next gets its error."""
+    global _cause
+    if _cause is None:
+        with contextlib.suppress(tstage.Error):
+            try:
+                with_default_client(lambda client: None)
+            except (tstage.Unavailable, tstage.ResourceExhausted):
+                _cause = _try_a_broker_of_our_own()
+    return _cause
+
+
+def _try_a_broker_of_our_own() -> str | None:
+    try:
+        with tstage.Broker(socket=f"/@tstage/{os.geteuid()}-{os.urandom(8).hex()}") as broker:
+            broker.connect().close()
+    except tstage.Error as error:
+        return str(error)
+    return None
+
+
+_warned = False
+
+
+def is_needed() -> bool:
+    """Warns the first time that it is."""
+    global _warned
+    if (cause := obstacle()) and not _warned:
+        _warned = True
+        warnings.warn(
+            f"tstage cannot run here, so batches take torch's own way: {cause}. `tstage doctor` "
+            "says what is missing.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return cause is not None
