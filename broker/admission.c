@@ -2,11 +2,12 @@
 #include "departure.h"
 #include "region.h"
 
+#include <platform/process.h>
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 static void process_ended(struct watch *watch)
@@ -81,14 +82,6 @@ static struct member *readmit(struct container *container, uint32_t id, struct a
     return NULL;
 }
 
-/* Anything else, such as the client's own end of the socket, could hide its death. */
-static bool is_pidfd(int fd)
-{
-    siginfo_t info;
-    return fd >= 0 &&
-           (waitid(P_PIDFD, (id_t)fd, &info, WEXITED | WNOHANG | WNOWAIT) == 0 || errno == ECHILD);
-}
-
 int member_attach(struct connection *connection, struct container *container,
                   const struct shm_request *request, int *pidfd, struct answer *answer)
 {
@@ -115,8 +108,9 @@ int member_attach(struct connection *connection, struct container *container,
     read_command(member);
     shm_store(&container->space.root->slots[shm_client_slot(member->id)].pid,
               (uint64_t)member->pid);
-    /* Without a pidfd, as under an old seccomp profile, the socket alone has to do. */
-    if (is_pidfd(*pidfd)) {
+    /* Any other file, such as the client's own end of the socket, could hide its death. Without a
+     * pidfd the socket alone has to do. */
+    if (process_is_pidfd(*pidfd)) {
         watch_start(&container->broker->loop, &member->process, *pidfd, process_ended);
         *pidfd = -1;
     }

@@ -99,11 +99,34 @@ ssize_t connection_receive(const struct connection *connection, struct shm_reque
     return length;
 }
 
-/* An empty packet reads like the end of the stream. */
+/* Some releases of gVisor never set POLLHUP on a Unix socket. */
+static bool kernel_signals_hangups(void)
+{
+    static int signals = -1;
+    int ends[2];
+    if (signals < 0 && socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0) {
+        close(ends[1]);
+        int events = poll(&(struct pollfd){.fd = ends[0]}, 1, 0);
+        signals = events < 0 ? -1 : events;
+        close(ends[0]);
+    }
+    return signals != 0;
+}
+
+void connection_ignore(struct connection *connection)
+{
+    connection->ignored = true;
+    if (kernel_signals_hangups())
+        watch_only_hangup(&connection->socket);
+}
+
+/* An empty packet reads like the end of the stream, so reading is the last resort. */
 bool connection_has_hung_up(const struct connection *connection)
 {
     struct pollfd state = {.fd = connection->socket.fd};
-    return poll(&state, 1, 0) > 0 && state.revents & (POLLHUP | POLLERR);
+    if (poll(&state, 1, 0) > 0 && state.revents & (POLLHUP | POLLERR))
+        return true;
+    return !kernel_signals_hangups() && recv(state.fd, &(char){0}, 1, MSG_DONTWAIT) == 0;
 }
 
 bool connection_said_goodbye(struct connection *connection)

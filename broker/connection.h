@@ -27,6 +27,9 @@ void connection_close(struct connection *connection);
 /* Returns the packet's full length, and in *fd the first descriptor that came with it. */
 ssize_t connection_receive(const struct connection *connection, struct shm_request *request,
                            int *fd);
+/* From now on, only its hanging up matters. */
+void connection_ignore(struct connection *connection);
+/* For one that is ignored, or whose last packet was empty. It may drop the next. */
 bool connection_has_hung_up(const struct connection *connection);
 /* Reads what an ended process had still sent. */
 bool connection_said_goodbye(struct connection *connection);

@@ -1,7 +1,13 @@
 #include "departure.h"
 #include "objects.h"
 
+#include <platform/process.h>
 #include <shm/recovery.h>
+
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#define EXIT_POLL (20 * SHM_MS)
 
 /* Ends the client's part in an object, other than having it open. The object may be freed. */
 static void withdraw(struct container *container, struct object *object, uint32_t client,
@@ -92,4 +98,23 @@ void member_depart(struct member *member, bool holds_nothing)
     member_free(member);
     if (container->broker->options.exit_when_idle && !any_member(container->broker))
         container->broker->loop.stopping = true;
+}
+
+static void depart_if_ended(struct watch *timer)
+{
+    struct member *member = OWNER_OF(timer, struct member, process);
+    uint64_t ticks;
+    if (read(timer->fd, &ticks, sizeof(ticks)) > 0 && process_has_ended(member->pid))
+        member_depart(member, false);
+}
+
+bool member_await_exit(struct member *member)
+{
+    if (member->process.fd >= 0)
+        return true;
+    if (member->pid <= 0 || process_has_ended(member->pid))
+        return false;
+    int timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    timerfd_settime(timer, 0, &(struct itimerspec){{0, EXIT_POLL}, {0, EXIT_POLL}}, NULL);
+    return watch_start(&member->container->broker->loop, &member->process, timer, depart_if_ended);
 }

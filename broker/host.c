@@ -4,12 +4,14 @@
 #include <device/pages.h>
 #include <platform/cgroup.h>
 #include <platform/files.h>
+#include <platform/pages.h>
 
 #include <inttypes.h>
 #include <sched.h>
 
 #define UNLIMITED UINT64_MAX
 #define LARGEST_MARGIN (256 * MIB)
+#define OWN_CGROUP "the broker's memory cgroup"
 
 /* Leaves others a sixteenth of the whole, so that they are not killed for our last page. */
 static uint64_t less_margin(uint64_t available, uint64_t whole)
@@ -35,11 +37,20 @@ uint64_t host_headroom(int node, const char **limited_by)
     on_node = less_margin(on_node, total);
     uint64_t in_cgroup = cgroup_memory_headroom(less_margin);
     uint64_t least = shm_min(on_host, shm_min(on_node, in_cgroup));
-    *limited_by = least == in_cgroup       ? "the broker's memory cgroup"
+    *limited_by = least == in_cgroup       ? OWN_CGROUP
                   : least == on_host       ? "the host"
                   : node != DEVICE_NO_NODE ? "that NUMA node"
                                            : "the set of NUMA nodes that the broker may use";
     return least;
+}
+
+uint64_t host_hugetlb_headroom(const char **limited_by)
+{
+    *limited_by = OWN_CGROUP ", which counts hugetlb pages too,";
+    /* Asked once, since a host can have thousands of mounts. */
+    static int counted = -1;
+    counted = counted < 0 ? cgroup_memory_counts_hugetlb() : counted;
+    return counted ? cgroup_memory_headroom(less_margin) : UNLIMITED;
 }
 
 struct shm_text host_cpus_of(pid_t pid)
@@ -96,17 +107,27 @@ uint64_t host_usable_hugetlb_bytes(uint64_t page_size)
 {
     uint64_t pages = host_free_huge_pages(page_size, DEVICE_NO_NODE) +
                      shm_min(allowed_surplus(page_size), host_memory_bytes() / 4 / page_size);
-    return shm_min(pages, cgroup_hugetlb_limit(page_size).bytes / page_size) * page_size;
+    uint64_t allowed = shm_min(cgroup_hugetlb_limit(page_size).bytes,
+                               host_hugetlb_headroom(&(const char *){NULL}));
+    return shm_min(pages, allowed / page_size) * page_size;
+}
+
+uint64_t host_default_huge_page_size(void)
+{
+    uint64_t natural = pages_transparent_size();
+    return !host_usable_hugetlb_bytes(2 * MIB) && host_usable_hugetlb_bytes(natural) ? natural
+                                                                                     : 2 * MIB;
 }
 
 struct shm_text host_reserve_command(uint64_t page_size, int node, uint64_t more_pages)
 {
     struct shm_text folder = pool_folder(page_size, node);
     struct shm_text command = {""};
+    bool in_gib = page_size >= 1024 * MIB;
     /* Where a surplus is allowed, hugeadm would take from it what it adds to the pool. */
     if (node == DEVICE_NO_NODE && !allowed_surplus(page_size))
-        shm_text_add(&command, "sudo hugeadm --pool-pages-min %s:+%" PRIu64,
-                     page_size == 2 * MIB ? "2M" : "1G", more_pages);
+        shm_text_add(&command, "sudo hugeadm --pool-pages-min %" PRIu64 "%c:+%" PRIu64,
+                     page_size / (in_gib ? 1024 * MIB : MIB), in_gib ? 'G' : 'M', more_pages);
     else
         shm_text_add(&command, "echo %" PRIu64 " | sudo tee %s/nr_hugepages",
                      file_number(folder.text, "nr_hugepages", "", 0) + more_pages, folder.text);
@@ -120,8 +141,12 @@ struct shm_text host_explain_no_hugetlb(uint64_t page_size)
     if (cgroup_hugetlb_limit(page_size).bytes < page_size)
         shm_text_add(&text, "is allowed to the broker. Raise the hugetlb limit of its cgroup (in "
                             "Kubernetes, request hugepages)");
+    else if (host_hugetlb_headroom(&(const char *){NULL}) < page_size)
+        shm_text_add(&text, "fits " OWN_CGROUP ", which counts them too. Raise its limit");
     else
-        shm_text_add(&text, "is free. Reserve some with `%s`",
-                     host_reserve_command(page_size, DEVICE_NO_NODE, 1024 * MIB / page_size).text);
+        shm_text_add(
+            &text, "is free. Reserve some with `%s`",
+            host_reserve_command(page_size, DEVICE_NO_NODE, shm_max(1024 * MIB / page_size, 1))
+                .text);
     return text;
 }

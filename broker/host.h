@@ -10,6 +10,10 @@ uint64_t host_memory_bytes(void);
 uint64_t host_headroom(int node, const char **limited_by);
 /* A process's CPU mask, as "0-3,8"; empty if it cannot be seen from here. */
 struct shm_text host_cpus_of(pid_t pid);
+/* The same for hugetlb pages, which only some memory cgroups count. */
+uint64_t host_hugetlb_headroom(const char **limited_by);
+/* 2 MiB, which wastes least, unless only the pool of the machine's natural size has pages. */
+uint64_t host_default_huge_page_size(void);
 uint64_t host_free_huge_pages(uint64_t page_size, int node);
 bool host_node_lacks_huge_pages(uint64_t page_size, int node, uint64_t bytes);
 uint64_t host_usable_hugetlb_bytes(uint64_t page_size);

@@ -7,6 +7,7 @@
 #include "signals.h"
 #include "truncation.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -14,33 +15,20 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-static void stop(struct watch *watch)
-{
-    watch->loop->stopping = true;
-}
-
-/* A pidfd follows the process. PR_SET_PDEATHSIG would follow the thread that started us, and a pipe
- * would be kept open by its forked children. */
-static bool watch_parent(struct broker *broker)
-{
-    static struct watch parent;
-    if (!watch_start(&broker->loop, &parent,
-                     (int)syscall(SYS_pidfd_open, broker->options.parent, 0), stop))
-        return give_up("cannot watch the process that started the broker: %s", strerror(errno));
-    return getppid() == broker->options.parent || give_up("the process that started it has gone");
-}
-
 /* A broker that a job starts must not keep the job's pipes and files open. */
-static void close_inherited_fds(struct broker *broker)
+static void close_inherited_fds(const struct broker *broker)
 {
-    int kept =
-        broker->options.private_fd > STDERR_FILENO ? broker->options.private_fd : STDERR_FILENO;
-    syscall(SYS_close_range, STDERR_FILENO + 1, kept - 1, 0);
-    syscall(SYS_close_range, kept + 1, ~0U, 0);
+    DIR *folder = opendir("/proc/self/fd");
+    for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        if (fd > STDERR_FILENO && fd != broker->options.private_fd && fd != dirfd(folder))
+            close(fd);
+    }
+    if (folder)
+        closedir(folder);
 }
 
 /* Otherwise a file of ours could get the number of stderr, and be written over by a notice. */
@@ -64,7 +52,7 @@ static bool settle_memory_options(struct broker *broker)
 {
     struct options *options = &broker->options;
     if (!options->huge_page_size)
-        options->huge_page_size = 2 * MIB;
+        options->huge_page_size = host_default_huge_page_size();
     /* The pages of adopted regions are no longer free, but are ours. */
     uint64_t hugetlb =
         region_job_may_use(broker, true)
@@ -131,8 +119,7 @@ int main(int argc, char **argv)
     broker->started_at = shm_now();
 
     bool started = loop_open(&broker->loop) && signals_watch(&signals, broker) &&
-                   (!is_private || watch_parent(broker)) && listener_open(&listener) &&
-                   store_open(&broker->store, &broker->options) &&
+                   listener_open(&listener) && store_open(&broker->store, &broker->options) &&
                    restore_containers(&restore, broker) && settle_memory_options(broker);
     if (started) {
         announce(broker, &listener);

@@ -9,7 +9,7 @@ struct member {
     struct container *container;
     /* NULL for one inherited from an earlier broker, until it calls. */
     struct connection *connection;
-    struct watch process; /* its pidfd, or -1 */
+    struct watch process; /* its pidfd, the timer of member_await_exit(), or -1 */
     uid_t uid;
     pid_t pid;
     uint32_t place;

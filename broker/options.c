@@ -1,6 +1,8 @@
 #include "options.h"
 #include "log.h"
 
+#include <platform/pages.h>
+
 #include <fcntl.h>
 #include <getopt.h>
 #include <grp.h>
@@ -24,7 +26,9 @@ static const char help[] =
     "                            hugetlb pages)\n"
     "  --pages auto|huge|normal  the best on offer (default); hugetlb pages or an\n"
     "                            error; or base pages\n"
-    "  --page-size 2M|1G         of hugetlb pages (default: 2M)\n"
+    "  --page-size 2M|1G         of hugetlb pages, or another that the kernel has,\n"
+    "                            such as 512M on aarch64 (default: 2M; if none of\n"
+    "                            those is free, that of transparent huge pages)\n"
     "  --hugetlbfs DIR           keep regions as files in this hugetlbfs or tmpfs\n"
     "                            folder, from which the next broker takes them over\n"
     "  --group NAME              let this group's members connect too (default: only\n"
@@ -50,6 +54,12 @@ static bool parse_pages(const char *text, enum page_policy *pages)
         if (strcasecmp(text, names[*pages]) == 0)
             return true;
     return give_up("--pages takes auto, huge or normal, not %s", shm_quote(text).text);
+}
+
+/* Regions are multiples of 2 MiB, so the smaller pools of aarch64 are of no use. */
+static bool is_huge_page_size(uint64_t bytes)
+{
+    return bytes == 2 * MIB || bytes == 1024 * MIB || (bytes > 2 * MIB && pages_have_pool(bytes));
 }
 
 static bool parse_group(const char *text, uint32_t *gid)
@@ -93,8 +103,10 @@ static bool apply(int option, char *value, struct options *options)
         return parse_pages(value, &options->pages);
     case 'z':
         return (shm_size_parse(value, &options->huge_page_size) &&
-                (options->huge_page_size == 2 * MIB || options->huge_page_size == 1024 * MIB)) ||
-               give_up("--page-size takes 2M or 1G, not %s", shm_quote(value).text);
+                is_huge_page_size(options->huge_page_size)) ||
+               give_up("--page-size takes 2M or 1G, or a larger size than 2M that "
+                       "/sys/kernel/mm/hugepages lists, not %s",
+                       shm_quote(value).text);
     case 'd':
         options->store = value;
         return true;

@@ -7,7 +7,7 @@
 
 struct peer {
     uid_t uid;
-    pid_t pid;
+    pid_t pid; /* 0 if it cannot be seen from here */
     gid_t *groups;
     size_t group_count;
 };

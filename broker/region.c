@@ -1,30 +1,17 @@
 #include "region.h"
 
 #include <device/pages.h>
+#include <platform/linux.h>
+#include <platform/pages.h>
 #include <shm/heap.h>
 
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Newer than some C libraries' headers. */
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25
-#endif
-
-#define TRANSPARENT_PAGE (2 * MIB)
 #define PAGES_STEP (2 * MIB) /* the first touch of these can take a virtual machine 4 ms */
-
-static uint64_t base_page_size(void)
-{
-    return (uint64_t)sysconf(_SC_PAGESIZE);
-}
 
 static int create_memfd(const struct container *container, bool hugetlb)
 {
@@ -34,6 +21,13 @@ static int create_memfd(const struct container *container, bool hugetlb)
         MFD_HUGETLB | (unsigned)__builtin_ctzll(container->broker->options.huge_page_size)
                           << MAP_HUGE_SHIFT;
     return memfd_create(label.text, MFD_CLOEXEC | MFD_ALLOW_SEALING | (hugetlb ? huge_flags : 0));
+}
+
+/* Where a transparent page is 512 MiB, few regions are made of whole ones. */
+static bool may_collapse(const struct container *container, uint64_t bytes)
+{
+    return container->broker->options.pages != PAGES_NORMAL &&
+           bytes % pages_transparent_size() == 0;
 }
 
 /* Takes the descriptor. */
@@ -50,12 +44,12 @@ static struct region *region_new(struct container *container, uint32_t number, i
     region->fd = fd;
     region->bytes = bytes;
     region->node = DEVICE_NODE_UNSEEN;
-    region->kind = hugetlb                                            ? PAGE_HUGETLB
-                   : container->broker->options.pages == PAGES_NORMAL ? PAGE_NORMAL
-                                                                      : PAGE_TRANSPARENT;
+    region->kind = hugetlb                          ? PAGE_HUGETLB
+                   : may_collapse(container, bytes) ? PAGE_TRANSPARENT
+                                                    : PAGE_NORMAL;
     region->page_size = hugetlb                       ? container->broker->options.huge_page_size
-                        : region->kind == PAGE_NORMAL ? base_page_size()
-                                                      : TRANSPARENT_PAGE;
+                        : region->kind == PAGE_NORMAL ? pages_base_size()
+                                                      : pages_transparent_size();
     TAILQ_INSERT_TAIL(&container->unfinished_regions, region, link);
     container->bytes_mapped += bytes;
     container->broker->bytes_mapped += bytes;
@@ -81,7 +75,7 @@ static bool map_and_bind(const struct container *container, struct region *regio
 static void settle_for_base_pages(struct region *region)
 {
     region->kind = PAGE_NORMAL;
-    region->page_size = base_page_size();
+    region->page_size = pages_base_size();
 }
 
 int region_begin(struct container *container, const struct region_plan *plan, struct region **out)
@@ -110,20 +104,12 @@ int region_begin(struct container *container, const struct region_plan *plan, st
     return 0;
 }
 
-static int populate(char *start, uint64_t bytes)
-{
-    while (madvise(start, bytes, MADV_POPULATE_WRITE) < 0)
-        if (errno != EINTR)
-            return errno;
-    return 0;
-}
-
 /* Collapsing needs one page in each extent, and zeroes the rest itself. Populating first would
  * clear every page and then copy it. The kernel's success is its word that the pages are huge. */
 static bool collapse(char *start, uint64_t bytes)
 {
-    for (uint64_t offset = 0; offset < bytes; offset += TRANSPARENT_PAGE)
-        if (populate(start + offset, base_page_size()) != 0)
+    for (uint64_t offset = 0; offset < bytes; offset += pages_transparent_size())
+        if (pages_populate(start + offset, pages_base_size(), pages_base_size()) != 0)
             return false;
     for (int tries = 0; tries < 4; tries++) {
         if (madvise(start, bytes, MADV_COLLAPSE) == 0)
@@ -132,6 +118,13 @@ static bool collapse(char *start, uint64_t bytes)
             break;
     }
     return false;
+}
+
+/* Transparent pages may have been split, or may never have been made. */
+static int populate(const struct region *region, char *start, uint64_t bytes)
+{
+    return pages_populate(start, bytes,
+                          region->kind == PAGE_HUGETLB ? region->page_size : pages_base_size());
 }
 
 /* Counts the next bytes as filled. The slow way to find the node is taken once, at the end. */
@@ -152,10 +145,10 @@ int region_fill_some(const struct container *container, struct region *region)
     struct device_visit visit = {.away = false};
     if (!region->bound)
         device_visit_begin(&visit, shm_place_node(region->place));
-    if (region->kind != PAGE_HUGETLB && container->broker->options.pages != PAGES_NORMAL &&
-        !region->on_gpu && !collapse(start, bytes))
+    if (region->kind != PAGE_HUGETLB && may_collapse(container, region->bytes) &&
+        bytes == pages_transparent_size() && !region->on_gpu && !collapse(start, bytes))
         settle_for_base_pages(region);
-    int cause = populate(start, bytes);
+    int cause = populate(region, start, bytes);
     device_visit_end(&visit);
     if (cause)
         return cause;
@@ -202,7 +195,7 @@ int region_adopt(struct container *container, uint32_t number, int fd, uint64_t 
     if (!region)
         return errno;
     region->base = shm_region_mmap(fd, bytes);
-    int cause = region->base ? populate(region->base, bytes) : errno;
+    int cause = region->base ? populate(region, region->base, bytes) : errno;
     if (cause) {
         region_free(container, region, false);
         return cause;

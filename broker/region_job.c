@@ -27,10 +27,21 @@ static uint64_t room_under(uint64_t limit, uint64_t used)
     return limit > used ? limit - used : 0;
 }
 
+static uint64_t quota_used(const struct container *container)
+{
+    return container->bytes_mapped + gpu_bytes_of(container);
+}
+
+/* A GPU's region is charged for its model in host memory and for the allocation behind that. */
+static uint64_t quota_cost(const struct region_job *job, uint64_t bytes)
+{
+    return shm_place_is_gpu(job->place) ? bytes + bytes * SHM_GPU_SCALE : bytes;
+}
+
 static uint64_t quota_room(const struct container *container)
 {
     return container->entry.terms.quota
-               ? room_under(container->entry.terms.quota, container->bytes_mapped)
+               ? room_under(container->entry.terms.quota, quota_used(container))
                : UINT64_MAX;
 }
 
@@ -163,12 +174,12 @@ static bool within_limits(struct region_job *job, uint64_t bytes)
     if (bytes > quota_room(container) && !job->units)
         shm_text_add(new_obstacle(job), "it needs %s and its quota is %s; give it a larger quota",
                      shm_bytes_text(bytes).text, shm_bytes_text(container->entry.terms.quota).text);
-    else if (bytes > quota_room(container))
+    else if (quota_cost(job, bytes) > quota_room(container))
         shm_text_add(new_obstacle(job),
                      "its quota is %s, of which %s is mapped; release tensors, or create it with a "
                      "larger quota",
                      shm_bytes_text(container->entry.terms.quota).text,
-                     shm_bytes_text(container->bytes_mapped).text);
+                     shm_bytes_text(quota_used(container)).text);
     else if (bytes > room_for(container))
         shm_text_add(new_obstacle(job),
                      "the broker's --max-memory is %s (%" PRIu64
@@ -186,10 +197,11 @@ static bool within_limits(struct region_job *job, uint64_t bytes)
 }
 
 /* Past a cgroup's limit, populating does not fail: it gets somebody killed. */
-static bool within_headroom(struct region_job *job, uint64_t bytes)
+static bool within_headroom(struct region_job *job, bool hugetlb, uint64_t bytes)
 {
     const char *limited_by;
-    uint64_t headroom = host_headroom(shm_place_node(job->place), &limited_by);
+    uint64_t headroom = hugetlb ? host_hugetlb_headroom(&limited_by)
+                                : host_headroom(shm_place_node(job->place), &limited_by);
     /* Two that both began could fill in turns until neither fits. */
     if (!job->region)
         headroom = room_under(headroom, promised_bytes(job->container->broker));
@@ -228,6 +240,11 @@ static void explain_failure(struct region_job *job, bool hugetlb, uint64_t bytes
                      "a region of %s is a file in memory, and the broker's limit on a file's size "
                      "is %s; raise ulimit -f",
                      shm_bytes_text(bytes).text, shm_bytes_text(file_size.rlim_cur).text);
+    else if ((cause == ENOSYS || cause == EPERM) && !job->container->broker->options.store)
+        shm_text_add(obstacle,
+                     "memfd_create is denied or missing (%s); allow it, or give the broker a tmpfs "
+                     "folder with --hugetlbfs",
+                     strerror(cause));
     else if (no_pages && job->container->broker->options.store)
         shm_text_add(obstacle, "the --hugetlbfs folder is full; mount it with a larger size");
     else
@@ -303,7 +320,7 @@ static void try_to_begin(struct region_job *job)
         return;
     }
     if ((roomy && plan.bytes == tight_bytes(job, granule)) || !within_limits(job, plan.bytes) ||
-        !(hugetlb || within_headroom(job, plan.bytes)))
+        !within_headroom(job, hugetlb, plan.bytes))
         return;
     /* Reservations know nothing of nodes, so this would fail only after clearing every
      * free page. */
@@ -319,7 +336,7 @@ static bool fill(struct region_job *job)
 {
     struct region *region = job->region;
     bool hugetlb = region->kind == PAGE_HUGETLB;
-    if (region->filled > 0 && !hugetlb && !within_headroom(job, region->bytes - region->filled)) {
+    if (region->filled > 0 && !within_headroom(job, hugetlb, region->bytes - region->filled)) {
         region_job_abandon(job);
         return false;
     }
@@ -370,12 +387,15 @@ uint64_t region_job_usual_bytes(const struct region_job *job)
 
 bool region_job_exceeds_quota(const struct region_job *job)
 {
-    return region_job_least_bytes(job) > quota_room(job->container);
+    uint64_t bytes = shm_place_is_gpu(job->place)
+                         ? gpu_model_bytes(job->container, job->place, job->units, false)
+                         : region_job_least_bytes(job);
+    return quota_cost(job, bytes) > quota_room(job->container);
 }
 
 bool region_job_exceeds_limits(const struct region_job *job)
 {
-    return region_job_least_bytes(job) > room_for(job->container);
+    return region_job_exceeds_quota(job) || region_job_least_bytes(job) > room_for(job->container);
 }
 
 bool region_job_would_fit(const struct region_job *job, uint64_t freed)

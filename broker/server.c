@@ -22,19 +22,17 @@ static void reject(struct connection *connection, const struct shm_request *requ
 
     /* A member may still be writing to its buffers, so it is reaped only once it has
      * really gone. */
-    if (connection->member) {
-        connection->ignored = true;
-        watch_only_hangup(&connection->socket);
-    } else {
+    if (connection->member)
+        connection_ignore(connection);
+    else
         connection_close(connection);
-    }
 }
 
 static void hang_up(struct connection *connection, bool holds_nothing)
 {
-    const struct member *member = connection->member;
+    struct member *member = connection->member;
     /* A dying process may close its socket while a GPU still reads and writes its buffers. */
-    if (member && member->uses_gpu && !holds_nothing && member->process.fd >= 0)
+    if (member && member->uses_gpu && !holds_nothing && member_await_exit(member))
         watch_close(&connection->socket);
     else if (member)
         member_depart(connection->member, holds_nothing);

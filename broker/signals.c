@@ -5,8 +5,18 @@
 #include <errno.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
+
+/* The kernel sends it when the thread that started us ends, which need not be its process's last.
+ * A pipe would not do, since the starter's forked children would keep it open. */
+#define PARENT_CHANGED SIGCHLD
+
+static bool is_orphaned(const struct broker *broker)
+{
+    return broker->options.private_fd >= 0 && getppid() != broker->options.parent;
+}
 
 static bool heeds(const struct broker *broker, pid_t sender)
 {
@@ -18,8 +28,10 @@ static bool heeds(const struct broker *broker, pid_t sender)
 static void take_signal(struct watch *watch)
 {
     struct signalfd_siginfo info;
+    const struct broker *broker = OWNER_OF(watch, struct signals, watch)->broker;
     if (read(watch->fd, &info, sizeof(info)) == sizeof(info) &&
-        heeds(OWNER_OF(watch, struct signals, watch)->broker, (pid_t)info.ssi_pid))
+        (info.ssi_signo == PARENT_CHANGED ? is_orphaned(broker)
+                                          : heeds(broker, (pid_t)info.ssi_pid)))
         watch->loop->stopping = true;
 }
 
@@ -29,6 +41,7 @@ bool signals_watch(struct signals *signals, struct broker *broker)
     sigemptyset(&ending);
     sigaddset(&ending, SIGINT);
     sigaddset(&ending, SIGTERM);
+    sigaddset(&ending, PARENT_CHANGED);
     /* A blocked signal is delivered even if nohup has had it ignored. */
     struct sigaction hangup;
     if (sigaction(SIGHUP, NULL, &hangup) < 0 || hangup.sa_handler != SIG_IGN)
@@ -42,9 +55,15 @@ bool signals_watch(struct signals *signals, struct broker *broker)
         sigdelset(&blocked, SIGSEGV);
     }
     sigprocmask(SIG_SETMASK, &blocked, NULL);
+    signal(PARENT_CHANGED, SIG_DFL);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGTTOU, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
+
+    if (broker->options.private_fd >= 0 && prctl(PR_SET_PDEATHSIG, PARENT_CHANGED) < 0)
+        return give_up("cannot watch the process that started the broker: %s", strerror(errno));
+    if (is_orphaned(broker))
+        return give_up("the process that started it has gone");
 
     signals->broker = broker;
     int fd = signalfd(-1, &ending, SFD_CLOEXEC | SFD_NONBLOCK);

@@ -2,7 +2,8 @@
  *
  * A scheduler warns a job by signalling all of its processes, and the job then needs its broker to
  * save its state. So a broker that belongs to a job blocks every signal that it can. A private one
- * heeds only its starter, and one with --stay-for-clients only while it has no client. */
+ * heeds only its starter, and ends with it. One with --stay-for-clients heeds a signal only while
+ * it has no client. */
 #pragma once
 
 #include "broker.h"

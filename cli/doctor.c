@@ -183,7 +183,7 @@ static int doctor_main(const struct arguments *args)
     examine_kernel();
     examine_hugepages();
     examine_cgroups();
-    examine_seccomp();
+    examine_system_calls();
     examine_topology();
     examine_gpus();
     examine_socket(&opts);

@@ -7,6 +7,7 @@
 #include <glob.h>
 
 #define NODE_FOLDER "/sys/devices/system/node"
+#define NEWER_KERNEL "sudo apt install linux-image-generic  # or your distribution's newest; reboot"
 
 enum verdict {
     FINE,
@@ -34,7 +35,7 @@ char *shell_word(const char *text);
 void examine_kernel(void);
 void examine_hugepages(void);
 void examine_cgroups(void);
-void examine_seccomp(void);
+void examine_system_calls(void);
 void examine_topology(void);
 void examine_gpus(void);
 

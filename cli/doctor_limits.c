@@ -3,14 +3,16 @@
 #include "text.h"
 
 #include <platform/cgroup.h>
+#include <platform/linux.h>
+#include <platform/pages.h>
+#include <platform/process.h>
 
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #define SMALL_MEMORY_LIMIT (UINT64_C(1) << 30)
@@ -42,6 +44,8 @@ void examine_cgroups(void)
                 size_word((double)memory.bytes).text);
     else
         finding(FINE, "cgroup", "memory is not limited");
+    if (memory.bytes != CGROUP_UNLIMITED && cgroup_memory_counts_hugetlb())
+        finding(FINE, "cgroup", "hugetlb pages count against that limit too");
     if (memory.bytes < SMALL_MEMORY_LIMIT) {
         char *file = shell_word(memory.file);
         remedy("echo 4G | sudo tee %s  # or docker run --memory 4g", file);
@@ -49,55 +53,113 @@ void examine_cgroups(void)
     }
 
     examine_hugetlb_limit(2LL << 20, "hugepages-2Mi");
+    if (pages_transparent_size() == 512 << 20)
+        examine_hugetlb_limit(512LL << 20, "hugepages-512Mi");
     examine_hugetlb_limit(1LL << 30, "hugepages-1Gi");
 }
 
-/* Makes the call with arguments that the kernel refuses or ignores. A filter may kill the caller,
- * so a child does it. */
-static bool is_denied(long call)
+/* Makes the call with arguments that the kernel refuses or ignores. */
+static bool call_exists(long call)
+{
+    return syscall(call, 0L, 0L, 0L, 0L, 0L, 0L) >= 0 ||
+           (errno != EPERM && errno != EACCES && errno != ENOSYS);
+}
+
+static bool has_pidfds(long unused)
+{
+    (void)unused;
+    return process_open(getpid()) >= 0;
+}
+
+static bool takes_advice(long advice)
+{
+    void *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    return madvise(page, 1, (int)advice) == 0;
+}
+
+static bool describes_peers(long option)
+{
+    int ends[2];
+    socklen_t length = 0;
+    return socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0 &&
+           (getsockopt(ends[0], SOL_SOCKET, (int)option, NULL, &length) == 0 || errno == ERANGE);
+}
+
+/* Some releases of gVisor answer with the credentials of whoever asks. */
+static bool identifies_peers(long option)
+{
+    int ends[2], status = 1;
+    pid_t maker = getpid(), asker = socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) ? -1 : fork();
+    if (asker == 0) {
+        struct ucred peer;
+        socklen_t length = sizeof(peer);
+        _exit(getsockopt(ends[0], SOL_SOCKET, (int)option, &peer, &length) || peer.pid != maker);
+    }
+    return asker > 0 && waitpid(asker, &status, 0) == asker && status == 0;
+}
+
+struct facility {
+    const char *name;
+    bool (*works)(long argument);
+    long argument;
+    enum verdict verdict;
+    const char *consequence, *remedy;
+    bool has_workaround; /* the remedy helps even where no filter is to blame */
+};
+
+/* A filter may kill the caller, so a child tries it. */
+static bool is_missing(const struct facility *facility)
 {
     fflush(stdout);
     signal(SIGCHLD, SIG_DFL);
     pid_t child = fork();
     if (child == 0) {
         prctl(PR_SET_DUMPABLE, 0);
-        long result = syscall(call, 0L, 0L, 0L, 0L, 0L, 0L);
-        _exit(result < 0 && (errno == EPERM || errno == EACCES || errno == ENOSYS));
+        _exit(!facility->works(facility->argument));
     }
     int status = 0;
     return child > 0 && waitpid(child, &status, 0) == child && status != 0;
 }
 
-void examine_seccomp(void)
+#define ALLOW(calls)                                                                               \
+    "docker run --security-opt seccomp=builtin ...  # systemd: SystemCallFilter=" calls
+#define ALLOW_NUMA(call) "docker run --cap-add SYS_NICE ...  # systemd: SystemCallFilter=" call
+#define OWN_BROKER "tstage run -- python train.py  # a broker for one job"
+
+void examine_system_calls(void)
 {
-    static const struct {
-        const char *name;
-        long number;
-        enum verdict verdict;
-        const char *purpose, *remedy;
-    } calls[] = {
-        {"memfd_create", SYS_memfd_create, PROBLEM, "make regions",
-         "docker run --security-opt seccomp=builtin ..."},
-        {"pidfd_open", SYS_pidfd_open, PROBLEM, "notice that a process died",
-         "docker run --security-opt seccomp=builtin ..."},
-        {"mbind", SYS_mbind, ADVICE, "bind memory to a node", "docker run --cap-add SYS_NICE ..."},
-        {"get_mempolicy", SYS_get_mempolicy, ADVICE, "see which node a page is on",
-         "docker run --cap-add SYS_NICE ..."},
+    static const struct facility facilities[] = {
+        {"memfd_create", call_exists, SYS_memfd_create, PROBLEM, "tstage cannot make regions",
+         ALLOW("memfd_create"), false},
+        {"pidfd_open", has_pidfds, 0, ADVICE,
+         "a death is noticed only when the client's socket closes", ALLOW("pidfd_open"), false},
+        {"MADV_POPULATE_WRITE", takes_advice, MADV_POPULATE_WRITE, ADVICE,
+         "memory grows more slowly, with a system call for each page",
+         "sudo tstage-hugepages 8G  # fewer pages; or use Linux 5.14", true},
+        {"SO_PEERCRED", identifies_peers, SO_PEERCRED, ADVICE,
+         "a broker takes all who reach its socket for its own user", OWN_BROKER, true},
+        {"SO_PEERGROUPS", describes_peers, SO_PEERGROUPS, ADVICE,
+         "only a client's primary group opens a container to it",
+         "sg GROUP -c 'python train.py'  # make the container's group the primary one", true},
+        {"mbind", call_exists, SYS_mbind, ADVICE, "tstage cannot bind memory to a node",
+         ALLOW_NUMA("mbind"), false},
+        {"get_mempolicy", call_exists, SYS_get_mempolicy, ADVICE,
+         "tstage cannot see which node a page is on", ALLOW_NUMA("get_mempolicy"), false},
     };
 
-    if (strcmp(read_field("Seccomp:", "/proc/self/status").text, "2") != 0) {
-        finding(FINE, "seccomp", "no filter");
-        return;
-    }
-    bool any_denied = false;
-    for (size_t i = 0; i < COUNT_OF(calls); i++) {
-        if (is_denied(calls[i].number)) {
-            finding(calls[i].verdict, "seccomp", "%s is denied, so tstage cannot %s", calls[i].name,
-                    calls[i].purpose);
-            remedy("%s  # systemd: SystemCallFilter=%s", calls[i].remedy, calls[i].name);
-            any_denied = true;
+    bool filtered = strcmp(read_field("Seccomp:", "/proc/self/status").text, "2") == 0;
+    bool any_missing = false;
+    for (const struct facility *each = facilities; each < facilities + COUNT_OF(facilities);
+         each++) {
+        if (is_missing(each)) {
+            finding(each->verdict, filtered ? "seccomp" : "kernel", "%s is %s, so %s", each->name,
+                    filtered ? "denied or missing" : "missing", each->consequence);
+            remedy("%s", filtered || each->has_workaround ? each->remedy : NEWER_KERNEL);
+            any_missing = true;
         }
     }
-    if (!any_denied)
+    if (!filtered)
+        finding(FINE, "seccomp", "no filter");
+    else if (!any_missing)
         finding(FINE, "seccomp", "the filter allows the memory and process calls that tstage uses");
 }

@@ -22,7 +22,7 @@ tstage_cli = executable(
   'text.c',
   'top.c',
   'wait.c',
-  dependencies: [tstage_static_dep, platform_dep, jansson_dep, cc.find_library('dl', static: false)],
+  dependencies: [tstage_static_dep, platform_dep, jansson_dep, dl_dep],
   install: true,
 )
 

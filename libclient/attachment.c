@@ -2,7 +2,6 @@
 #include "gpu/gpu.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -79,7 +78,7 @@ static SLOW_PATH void attachment_close(tstage_client *client)
         link_tell(&client->link, SHM_TELL_GOODBYE, 0);
         /* The broker hangs up once it has seen to that, so whatever we do next comes after it. */
         link_will_block(&client->link);
-        poll(&(struct pollfd){.fd = client->link.fd}, 1, client->closed ? GOODBYE_MS : 0);
+        link_await_hangup(&client->link, client->closed ? GOODBYE_MS : 0);
     }
     client_drop_fds(client);
 }

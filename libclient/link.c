@@ -63,6 +63,8 @@ static int try_connect(struct link *link, const char *path)
     struct sockaddr_un address;
     socklen_t length = socket_address(path, &address);
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0 && errno != EMFILE && errno != ENFILE && errno != ENOMEM && errno != ENOBUFS)
+        return EPROTONOSUPPORT;
     if (fd >= 0 && connect(fd, (struct sockaddr *)&address, length) == 0) {
         link->fd = link_keep_fd(fd);
         return 0;
@@ -145,6 +147,9 @@ static int explain_no_broker(const struct link *link, bool searched, int cause)
                     "the broker on %s is not open to user %u; join its --group, or start your own "
                     "with `tstaged`",
                     quoted_path(link).text, geteuid());
+    if (cause == EPROTONOSUPPORT)
+        return fail(TSTAGE_UNAVAILABLE, "this sandbox does not allow Unix sockets of type "
+                                        "SOCK_SEQPACKET, by which a broker is reached");
     if (cause == EMFILE || cause == ENFILE)
         return fail(TSTAGE_RESOURCE_EXHAUSTED, "cannot open a socket: %s; raise ulimit -n",
                     strerror(cause));
@@ -201,6 +206,14 @@ void link_tell(const struct link *link, enum shm_request_type type, uint64_t id)
     struct shm_request notice = shm_request_new(type);
     notice.id = id;
     send(link->fd, &notice, sizeof(notice), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+/* It reads to the end, past any late replies, since a sandbox may never set POLLHUP. */
+void link_await_hangup(const struct link *link, int milliseconds)
+{
+    while (poll(&(struct pollfd){.fd = link->fd, .events = POLLIN}, 1, milliseconds) > 0 &&
+           recv(link->fd, &(char){0}, 1, MSG_DONTWAIT) > 0)
+        ;
 }
 
 /* The time that the broker has to answer, which starts again whenever it shows progress. */

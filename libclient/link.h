@@ -43,6 +43,7 @@ int link_pause(const struct link *link);
 int64_t link_answer_time(const struct link *link);
 int link_exchange(struct link *link, struct exchange *exchange);
 void link_tell(const struct link *link, enum shm_request_type type, uint64_t id);
+void link_await_hangup(const struct link *link, int milliseconds);
 int link_reentered_error(void);
 int link_lock(const struct link *link, pthread_mutex_t *mutex, int64_t deadline);
 

@@ -64,10 +64,10 @@ if not get_option('python')
   # Never unloaded, because it registers fork handlers and hands out static strings.
   tstage_lib = shared_library(
     'tstage',
-    client_sources + shm_sources + device_sources,
+    client_sources + platform_sources + shm_sources + device_sources,
     c_args: whole_program,
     include_directories: [platform_includes, shm_includes, device_includes],
-    dependencies: [dpdk_ring_dep, threads_dep],
+    dependencies: [dpdk_ring_dep, dl_dep, threads_dep],
     gnu_symbol_visibility: 'hidden',
     link_args: whole_program + [
       '-Wl,--version-script=' + meson.current_source_dir() / 'tstage.map',

@@ -1,6 +1,8 @@
 /* Starting and stopping a broker that belongs to this process. */
 #include "error.h"
 
+#include <platform/linux.h>
+#include <platform/process.h>
 #include <platform/socket_address.h>
 #include <shm/message.h>
 #include <shm/sync.h>
@@ -17,8 +19,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #define REPORT_FD 3
@@ -26,11 +26,12 @@
 #define EXIT_USAGE 2
 #define STOP_GRACE (10 * SHM_SECOND)
 #define STOP_REPEAT_MS 50
+#define END_POLL_MS 2
 
 struct tstage_broker {
     pid_t starter;
     pid_t pid;
-    int pidfd;
+    int pidfd; /* or -1. Its pid serves too, unless the application reaps children that are ours. */
     char report[1280]; /* see SHM_STARTED */
     ino_t lock_file;   /* the one that it holds in its own folder */
     tstage_broker *_Atomic next;
@@ -57,6 +58,29 @@ static void set_started(tstage_broker *broker, bool is_started)
     started_lock = 0;
 }
 
+/* Returns 0, or -1 as waitid() does. */
+static int wait_for_exit(const tstage_broker *broker, siginfo_t *info, int options)
+{
+    *info = (siginfo_t){0};
+    return broker->pidfd >= 0 ? waitid(WAIT_BY_PIDFD, (id_t)broker->pidfd, info, WEXITED | options)
+                              : waitid(P_PID, (id_t)broker->pid, info, WEXITED | options);
+}
+
+static bool has_ended(const tstage_broker *broker)
+{
+    siginfo_t info;
+    return wait_for_exit(broker, &info, WNOHANG | WNOWAIT) < 0 || info.si_pid != 0;
+}
+
+/* Sleeps until `fd` can be read or the broker ends, but for less if that takes polling. */
+static bool await_input_or_end(const tstage_broker *broker, int fd)
+{
+    struct pollfd watched[] = {{.fd = fd, .events = POLLIN},
+                               {.fd = broker->pidfd, .events = POLLIN}};
+    return poll(watched, 2, broker->pidfd >= 0 ? STOP_REPEAT_MS : END_POLL_MS) > 0 ||
+           has_ended(broker);
+}
+
 static struct shm_text lock_path(const tstage_broker *broker)
 {
     struct shm_text path = {""};
@@ -79,8 +103,7 @@ static void remove_folder(const tstage_broker *broker)
     struct shm_text path = lock_path(broker);
     int lock = open(path.text, O_RDWR | O_NOFOLLOW | O_CLOEXEC);
     bool held = lock >= 0 && flock(lock, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK;
-    struct pollfd ended = {.fd = broker->pidfd, .events = POLLIN};
-    if (!held || (poll(&ended, 1, 0) == 0 && lock_file_of(broker) == broker->lock_file)) {
+    if (!held || (!has_ended(broker) && lock_file_of(broker) == broker->lock_file)) {
         unlink(broker->report + 1);
         unlink(path.text);
         rmdir(dirname(path.text));
@@ -140,9 +163,7 @@ static int spawn(const struct tstage_broker_opts *options, int report_fd, pid_t 
 /* The pipe alone could be kept open by a child that another thread has forked. */
 static void await_report(tstage_broker *broker, int pipe_fd)
 {
-    struct pollfd watched[] = {{.fd = pipe_fd, .events = POLLIN},
-                               {.fd = broker->pidfd, .events = POLLIN}};
-    while (poll(watched, 2, -1) < 0 && (errno == EINTR || errno == ENOMEM))
+    while (!await_input_or_end(broker, pipe_fd))
         ;
     ssize_t length = read(pipe_fd, broker->report, sizeof(broker->report) - 1);
     broker->report[length > 0 ? length : 0] = '\0';
@@ -151,15 +172,18 @@ static void await_report(tstage_broker *broker, int pipe_fd)
 /* Returns its exit status, or 0 if a signal ended it or the application has reaped it itself. */
 static int reap(const tstage_broker *broker)
 {
-    siginfo_t info = {0};
-    while (waitid(P_PIDFD, (id_t)broker->pidfd, &info, WEXITED) < 0 && errno == EINTR)
+    siginfo_t info;
+    while (wait_for_exit(broker, &info, 0) < 0 && errno == EINTR)
         ;
     return info.si_code == CLD_EXITED ? info.si_status : 0;
 }
 
 static void send_signal(const tstage_broker *broker, int signal_number)
 {
-    syscall(SYS_pidfd_send_signal, broker->pidfd, signal_number, NULL, 0);
+    if (broker->pidfd >= 0)
+        syscall(SYS_pidfd_send_signal, broker->pidfd, signal_number, NULL, 0);
+    else if (!has_ended(broker))
+        kill(broker->pid, signal_number);
 }
 
 static void discard(tstage_broker *broker)
@@ -184,12 +208,7 @@ int tstage_broker_start(const struct tstage_broker_opts *opts, tstage_broker **o
     broker->starter = getpid();
     int cause = spawn(&options, ends[1], &broker->pid);
     close(ends[1]);
-    broker->pidfd = cause ? -1 : (int)syscall(SYS_pidfd_open, broker->pid, 0);
-    if (!cause && broker->pidfd < 0) {
-        cause = errno;
-        kill(broker->pid, SIGTERM);
-        waitpid(broker->pid, NULL, 0);
-    }
+    broker->pidfd = cause ? -1 : process_open(broker->pid);
     if (!cause)
         await_report(broker, ends[0]);
     close(ends[0]);
@@ -233,12 +252,11 @@ void tstage_broker_stop(tstage_broker *broker)
         return;
     }
     /* Repeated, because ours is lost if another process's SIGTERM, which it ignores, is pending. */
-    struct pollfd ended = {.fd = broker->pidfd, .events = POLLIN};
     int64_t deadline = shm_now() + STOP_GRACE;
     do {
         send_signal(broker, SIGTERM);
         send_signal(broker, SIGCONT);
-    } while (poll(&ended, 1, STOP_REPEAT_MS) <= 0 && shm_now() < deadline);
+    } while (!await_input_or_end(broker, -1) && shm_now() < deadline);
     send_signal(broker, SIGKILL);
     reap(broker);
     remove_folder(broker);

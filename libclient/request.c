@@ -1,9 +1,10 @@
 #include "request.h"
 
+#include <platform/process.h>
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 int ask_to_attach(const tstage_client *client, struct link *link, uint32_t id,
@@ -15,7 +16,7 @@ int ask_to_attach(const tstage_client *client, struct link *link, uint32_t id,
     exchange->request.place = place_of(client->device);
     snprintf(exchange->request.gpu_device, SHM_DEVICE_TEXT, "%s",
              client->device.gpu ? device_name(client->device) : "");
-    exchange->fd_to_send = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    exchange->fd_to_send = process_open(getpid());
     int status = link_exchange(link, exchange);
     if (exchange->fd_to_send >= 0)
         close(exchange->fd_to_send);

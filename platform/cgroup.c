@@ -1,7 +1,8 @@
 #include <platform/cgroup.h>
 #include <platform/files.h>
 
-#include <stdbool.h>
+#include <inttypes.h>
+#include <mntent.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -78,14 +79,28 @@ struct cgroup_limit cgroup_memory_limit(void)
     return limit;
 }
 
+bool cgroup_memory_counts_hugetlb(void)
+{
+    FILE *mounts = setmntent("/proc/self/mounts", "re");
+    bool counts = false;
+    struct mntent mount;
+    for (char line[PATH_MAX]; mounts && getmntent_r(mounts, &mount, line, sizeof(line));)
+        counts |= strcmp(mount.mnt_type, "cgroup2") == 0 &&
+                  hasmntopt(&mount, "memory_hugetlb_accounting");
+    if (mounts)
+        endmntent(mounts);
+    return counts;
+}
+
 struct cgroup_limit cgroup_hugetlb_limit(uint64_t page_size)
 {
     struct cgroup_limit limit = {.bytes = CGROUP_UNLIMITED};
     struct cgroup cgroup;
     for (bool more = find_own("hugetlb", &cgroup); more; more = go_to_parent(&cgroup)) {
-        char name[32];
-        snprintf(name, sizeof(name), "hugetlb.%s.%s", page_size == 2 << 20 ? "2MB" : "1GB",
-                 cgroup.version_1 ? "limit_in_bytes" : "max");
+        char name[64];
+        bool in_gib = page_size >> 30;
+        snprintf(name, sizeof(name), "hugetlb.%" PRIu64 "%s.%s", page_size >> (in_gib ? 30 : 20),
+                 in_gib ? "GB" : "MB", cgroup.version_1 ? "limit_in_bytes" : "max");
         tighten(&limit, &cgroup, name);
     }
     return limit;

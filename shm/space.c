@@ -3,8 +3,7 @@
 #include <errno.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-
-#define TRANSPARENT_HUGE_PAGE (UINT64_C(2) << 20)
+#include <unistd.h>
 
 void *shm_region_mmap(int fd, uint64_t bytes)
 {
@@ -18,8 +17,10 @@ void *shm_region_mmap(int fd, uint64_t bytes)
     }
 
     /* Collapsed pages are mapped whole only at an aligned address, which the kernel does not choose
-     * by itself while shmem_enabled is "never". A hugetlb file reports its page size here. */
-    uint64_t alignment = shm_max((uint64_t)file.st_blksize, TRANSPARENT_HUGE_PAGE);
+     * by itself while shmem_enabled is "never". One is as large as what a table of base pages
+     * covers. A hugetlb file reports its page size as its block size. */
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE), collapsed = page / sizeof(uint64_t) * page;
+    uint64_t alignment = shm_max((uint64_t)file.st_blksize, bytes >= collapsed ? collapsed : page);
     char *reserved = mmap(NULL, bytes + alignment, PROT_NONE,
                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (reserved == MAP_FAILED)

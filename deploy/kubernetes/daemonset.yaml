@@ -43,13 +43,15 @@ spec:
             - tstaged
             - --socket=/run/tstage/tstage.sock
             - --group=7570
+            # To serve gpu:N, drop the next line and give the container the node's GPUs.
             - --hugetlbfs=/var/lib/tstage
             - --pages=huge
             - --max-memory=4G
           # The broker touches every page first, so it is charged for all, and jobs for none.
+          # On nodes with systemd 259 or later, huge pages count against `memory` as well.
           resources:
             requests: {cpu: 100m, memory: 256Mi, hugepages-2Mi: 4Gi}
-            limits: {memory: 256Mi, hugepages-2Mi: 4Gi}
+            limits: {memory: 4608Mi, hugepages-2Mi: 4Gi}
           readinessProbe:
             exec:
               command: [tstage, wait, --socket=/run/tstage/tstage.sock, --timeout=2]

@@ -1,10 +1,10 @@
 """Other hosts are made-up /sys and /proc trees: they test the reading of them, not hardware."""
 
-import platform
+import errno
 import re
-import sys
 
 import pytest
+from support.seccomp import denying
 from support.shell import in_own_mounts, run, tstage
 
 NODES = "sys/devices/system/node"
@@ -81,7 +81,7 @@ def test_healthy_host_with_odd_nodes_gets_no_advice(tmp_path):
 @pytest.mark.parametrize(
     ("change", "complaint", "remedy"),
     [
-        ({"proc/sys/kernel/osrelease": "5.4.0"}, "PROBLEM.*5.14", "apt install linux-image"),
+        ({"proc/sys/kernel/osrelease": "4.4.0"}, "advice.*4.18", "apt install linux-image"),
         ({"proc/sys/kernel/osrelease": "5.15.0"}, "advice.*6.1", "apt install linux-image"),
         ({SHMEM: "never [deny]"}, "advice.*denied", f"echo advise | sudo tee /{SHMEM}"),
         (
@@ -144,28 +144,15 @@ def test_gpu_of_unknown_node_is_no_matter_on_one_node(tmp_path):
 @pytest.mark.parametrize(
     ("call", "action", "expected", "status"),
     [
-        ("mbind", 0x50001, "advice +seccomp +mbind is denied.*\n.*SYS_NICE", 0),  # EPERM
-        ("memfd_create", 0x80000000, "PROBLEM +seccomp +memfd_create is denied", 1),  # kill
-        ("acct", 0x50001, "ok +seccomp +the filter allows", 0),
+        ("mbind", errno.EPERM, "advice +seccomp +mbind is denied.*\n.*SYS_NICE", 0),
+        ("memfd_create", "kill", "PROBLEM +seccomp +memfd_create is denied", 1),
+        ("acct", errno.EPERM, "ok +seccomp +the filter allows", 0),
     ],
     ids=["mbind", "memfd_create", "harmless"],
 )
 def test_real_seccomp_filter_is_probed(call, action, expected, status):
-    numbers = {"x86_64": (237, 319, 163), "aarch64": (235, 279, 89)}[platform.machine()]
-    number = dict(zip(("mbind", "memfd_create", "acct"), numbers, strict=True))[call]
-    program = f"""if True:
-        import ctypes, os, struct
-        LOAD, JUMP_IF_EQUAL, RETURN, ALLOW = 0x20, 0x15, 0x06, 0x7FFF0000
-        NO_NEW_PRIVS, SET_SECCOMP, FILTER = 38, 22, 2
-        steps = [(LOAD, 0, 0, 0), (JUMP_IF_EQUAL, 0, 1, {number}),
-                 (RETURN, 0, 0, {action}), (RETURN, 0, 0, ALLOW)]
-        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *s) for s in steps))
-        prctl = ctypes.CDLL(None).prctl
-        assert prctl(NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-        assert prctl(SET_SECCOMP, FILTER, struct.pack("HP", 4, ctypes.addressof(code))) == 0
-        os.execvp("tstage", ["tstage", "doctor"])
-    """
-    assert re.search(expected, checked(run(sys.executable, "-c", program, status=status).stdout))
+    report = run(*denying(call, error=action), "tstage", "doctor", status=status).stdout
+    assert re.search(expected, checked(report))
 
 
 def test_remedy_for_a_dead_socket_mends_it(spawn, public):

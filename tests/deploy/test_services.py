@@ -11,6 +11,7 @@ import shlex
 import shutil
 import signal
 import socket
+import string
 import sys
 
 import pytest
@@ -71,9 +72,11 @@ class Service:
         run(*host, "chown", "tstage:tstage", "/run/tstage", where)
         self.group = int(run(*host, "id", "-g", "tstage").stdout)
 
-    def start(self, *wrapper):
+    def start(self, *wrapper, **drop_in):
         user = ["setpriv", f"--reuid={setting(self.unit, 'User')}", f"--regid={self.group}"]
-        command = shlex.split(setting(self.unit, "ExecStart").replace("$TSTAGED_OPTIONS", ""))
+        variables = dict(re.findall(r"^Environment=(\w+)=(.*)", self.unit.read_text(), re.M))
+        line = string.Template(setting(self.unit, "ExecStart")).substitute(variables | drop_in)
+        command = shlex.split(line)
         address = self.unit.with_name("notify")
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
             notices.bind(str(address))
@@ -133,6 +136,14 @@ def test_service_comes_back_to_the_same_regions(host, service, ending):
     broker.wait()
     service.start()
     assert python("print(numpy.asarray(q.get(timeout=0)[0]))") == "[0 1 2]\n"
+
+
+@needs_root
+def test_service_can_be_told_to_keep_no_files_and_so_to_offer_gpus(host, service):
+    code = "import tstage; print(tstage.connect().status()['regions'][0]['bytes'])"
+    service.start(TSTAGED_STORE="")
+    assert int(run(*host, sys.executable, "-c", code).stdout) > 0
+    assert run(*host, "ls", "-A", "/var/lib/tstage").stdout == ""
 
 
 def system_calls_in(group):

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #define CGROUP_UNLIMITED UINT64_MAX
@@ -13,7 +14,9 @@ struct cgroup_limit {
 };
 
 struct cgroup_limit cgroup_memory_limit(void);
-/* For pages of 2 MiB or 1 GiB. */
+/* Whether hugetlb pages are charged to memory cgroups too, as they are from systemd 259. */
+bool cgroup_memory_counts_hugetlb(void);
+/* For pages of 1 MiB or more. */
 struct cgroup_limit cgroup_hugetlb_limit(uint64_t page_size);
 
 /* The bytes that can still be charged, with the page cache counted as free. `less_margin` says how
