@@ -21,6 +21,18 @@ add_project_arguments(
   language: 'c',
 )
 
+# pip shows this to whoever installs from a URL, and so has no checkout to run a script from.
+foreach name : ['libdpdk', 'numa', 'jansson']
+  if not dependency(name, method: 'pkg-config', required: false).found()
+    error('\n'.join([
+      'pkg-config does not find ' + name + '. Install what the build needs:',
+      '  Debian, Ubuntu: sudo apt install build-essential pkg-config python3-dev libdpdk-dev libnuma-dev libjansson-dev',
+      '  RHEL, Fedora:   sudo dnf install gcc pkgconf-pkg-config python3-devel dpdk-devel numactl-devel jansson-devel',
+      'Without root, install a wheel from deploy/build-wheel, which needs none of them.',
+    ]))
+  endif
+endforeach
+
 threads_dep = dependency('threads')
 jansson_dep = dependency('jansson')
 

@@ -1,7 +1,12 @@
+iceoryx = cc.find_library('iceoryx_binding_c', required: false)
+if not iceoryx.found()
+  subdir_done()
+endif
+
 # Iceoryx has no pkg-config file, and keeps its headers in a folder named after its release.
 iceoryx_headers = run_command('sh', '-c', 'ls -d /usr/include/iceoryx/v* | tail -n 1', check: true)
 iceoryx_dep = declare_dependency(
-  dependencies: cc.find_library('iceoryx_binding_c'),
+  dependencies: iceoryx,
   compile_args: ['-isystem', iceoryx_headers.stdout().strip()],
 )
 

@@ -138,3 +138,23 @@ def test_handoff_rounds_are_compared_only_within_one_placement(monkeypatch):
     assert list(by_placement({"ring": contender(4, 8), "queue": contender(20, 6)})) == [
         "separate caches"
     ]
+
+
+def test_a_newer_python_beside_an_old_default_is_found(tmp_path):
+    (tmp_path / "bash").symlink_to(shutil.which("bash"))
+    write_script(tmp_path / "python3", "exit 1")
+    write_script(tmp_path / "python3.12", "exit 0")
+    assert run(ROOT / "deploy/find-python", env={"PATH": str(tmp_path)}).stdout == "python3.12\n"
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_package_that_only_some_releases_have_is_left_out_on_others(install, tmp_path, known):
+    write_script(tmp_path / "apt-cache", "true" if known else "false")
+    done = install("build", "bench", missing="meson iceoryx")
+    assert done.stderr.endswith("meson iceoryx\n" if known else "recommends meson\n")
+
+
+def test_a_build_without_its_libraries_names_the_command_that_installs_them(tmp_path):
+    environment = os.environ | {"PKG_CONFIG_LIBDIR": str(tmp_path), "PKG_CONFIG_PATH": ""}
+    done = run("meson", "setup", tmp_path / "build", ROOT, env=environment, status=1)
+    assert "sudo apt install" in done.stdout and "libdpdk-dev" in done.stdout

@@ -10,6 +10,13 @@ with_broker = declare_dependency(
   dependencies: tstage_dep,
 )
 
+# A cross build has only DPDK's headers.
+if meson.is_cross_build()
+  ring_library = declare_dependency(compile_args: '-DWITHOUT_DPDK_LIBRARIES')
+else
+  ring_library = cc.find_library('rte_ring')
+endif
+
 unit_tests = {
   'alloc': [],
   'cache': [with_broker],
@@ -18,7 +25,7 @@ unit_tests = {
   'leases': [with_broker],
   'slices': [],
   'snapshot': [with_broker],
-  'tables': [dpdk_ring_dep, cc.find_library('rte_ring')],
+  'tables': [dpdk_ring_dep, ring_library],
   'text': [],
   'txn': [],
   'wait_set': [with_broker, threads_dep],

@@ -149,6 +149,7 @@ static void a_ring_that_wraps_is_reused_and_a_clear_leaves_no_credit(void)
     CU_ASSERT_STRING_NOT_EQUAL(container_check(op).text, "");
 }
 
+#ifndef WITHOUT_DPDK_LIBRARIES
 static void our_rings_are_what_rte_ring_init_makes(void)
 {
     static struct rte_ring ours, theirs;
@@ -156,6 +157,7 @@ static void our_rings_are_what_rte_ring_init_makes(void)
     REQUIRE(rte_ring_init(&theirs, "", 256, RING_F_SP_ENQ | RING_F_SC_DEQ) == 0);
     CU_ASSERT(memcmp((const char *)&ours, (const char *)&theirs, sizeof(ours)) == 0);
 }
+#endif
 
 static void a_put_without_memory_for_its_node_changes_nothing(void)
 {
@@ -223,7 +225,9 @@ const struct test_case test_cases[] = {
     CASE(a_million_keys_come_out_in_order_and_leave_no_memory_behind),
     CASE(a_queue_keeps_its_order_across_a_chain_of_rings),
     CASE(a_ring_that_wraps_is_reused_and_a_clear_leaves_no_credit),
+#ifndef WITHOUT_DPDK_LIBRARIES
     CASE(our_rings_are_what_rte_ring_init_makes),
+#endif
     CASE(a_put_without_memory_for_its_node_changes_nothing),
     CASE(a_negative_or_overflowing_size_is_damage_even_in_an_empty_tensor),
     CASE(the_checker_notices_each_broken_word),
