@@ -87,6 +87,11 @@ static double awaited_worker(const json_t *loader)
     return number_at(json_object_get(loader, "waiting_for"), "worker");
 }
 
+static double trainer_count(const json_t *loader)
+{
+    return (double)json_array_size(json_object_get(loader, "trainers"));
+}
+
 /* The wait counters of tables leave out sleeps in progress: with them, a waiter's death would look
  * like a reset. */
 static const struct metric metrics[] = {
@@ -149,6 +154,9 @@ static const struct metric metrics[] = {
     {LOADER, "loader_awaited_worker", "waiting_for", "The worker that the trainer waits for now",
      awaited_worker},
     {LOADER, "loader_restarts_total", "restarts", "Workers that have been replaced", NULL},
+    {LOADER, "loader_trainers", "trainers", "Trainers of a shared loader", trainer_count},
+    {LOADER, "loader_made_batches_total", "made", "Batches that a shared loader has made", NULL},
+    {LOADER, "loader_remade_batches_total", "made_again", "Those that it had made before", NULL},
 };
 
 struct label {

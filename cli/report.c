@@ -364,7 +364,7 @@ static void print_container(const struct page *page)
     const char *name;
     json_t *object;
     json_object_foreach (json_object_get(page->container, "objects"), name, object) {
-        if (is_part_of_loader(object))
+        if (is_part_of_loader(page->container, object))
             continue;
         if (text_is(object, "kind", "cache"))
             caches_add(&caches, object, earlier_self(page, object), page->elapsed_s);

@@ -91,16 +91,32 @@ py.install_sources(
   'tstage/torch/_saved_state.py',
   'tstage/torch/_schedule.py',
   'tstage/torch/_scheduler.py',
-  'tstage/torch/_session.py',
-  'tstage/torch/_share.py',
   'tstage/torch/_shared_collate.py',
-  'tstage/torch/_shared_loader.py',
   'tstage/torch/_stacking.py',
   'tstage/torch/_stateful.py',
   'tstage/torch/_tensors.py',
   'tstage/torch/_transport.py',
   'tstage/torch/_worker.py',
   subdir: 'tstage/torch',
+)
+
+py.install_sources(
+  'tstage/torch/_sharing/__init__.py',
+  'tstage/torch/_sharing/cursor.py',
+  'tstage/torch/_sharing/link.py',
+  'tstage/torch/_sharing/loader.py',
+  'tstage/torch/_sharing/makers.py',
+  'tstage/torch/_sharing/plan.py',
+  'tstage/torch/_sharing/protocol.py',
+  'tstage/torch/_sharing/replay.py',
+  'tstage/torch/_sharing/roster.py',
+  'tstage/torch/_sharing/row.py',
+  'tstage/torch/_sharing/server.py',
+  'tstage/torch/_sharing/shelf.py',
+  'tstage/torch/_sharing/state.py',
+  'tstage/torch/_sharing/stream.py',
+  'tstage/torch/_sharing/supply.py',
+  subdir: 'tstage/torch/_sharing',
 )
 
 # tstage.Broker runs this copy. Where the one on PATH ends up depends on how pip was called.

@@ -74,7 +74,7 @@ def test_four_trainers_share_each_sample_though_one_is_late_one_slow_and_one_kil
     steady, slow, killed = (start_job(trainer, pause_at) for pause_at in (None, 6, 2))
     results_of(steady, slow, killed)
     killed.kill_group()
-    kit.eventually(lambda: any(feed["puts"] >= 8 for feed in kit.objects(observer, "tstage.share")))
+    kit.eventually(lambda: observer.status()["loaders"][0]["batches"] >= 3 + 1 + 8)
     late = start_job(trainer, None)
     late.receive()
     slow.send()
@@ -154,12 +154,9 @@ def test_after_a_break_the_next_iteration_is_the_next_epoch(serve):
             len(loader)
 
 
-def test_an_epoch_that_everyone_left_starts_again_for_the_next_trainer(serve, observer):
+def test_an_epoch_that_everyone_left_starts_again_for_the_next_trainer(serve):
     server = serve(range(50), epochs=1)
     assert next(iter(SharedLoader("train"))) == 0
-    kit.eventually(
-        lambda: any(o["waiters"] for o in kit.objects(observer) if o["name"].endswith("joins"))
-    )
     assert list(SharedLoader("train")) == list(range(50))
     assert server.wait() == 0
 

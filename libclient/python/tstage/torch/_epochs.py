@@ -15,6 +15,10 @@ from tstage.torch._reader import Bookmark, Source, seed_datapipe
 from tstage.torch._schedule import Schedule, Seeds
 
 
+def draw_base_seed(loader: DataLoader[Any]) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator).item())
+
+
 class EpochIterator(_internals.LoaderIterator):  # type: ignore[misc]
     """Draws from the trainer's generators what torch's iterator does, in the same order."""
 
@@ -47,9 +51,6 @@ class EpochIterator(_internals.LoaderIterator):  # type: ignore[misc]
     def _num_yielded(self) -> int:
         """Training loops read this attribute of torch's iterator."""
         return self.schedule.delivered
-
-    def _draw_base_seed(self, loader: DataLoader[Any]) -> int:
-        return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator).item())
 
     def _draw_shared_seed(self, loader: DataLoader[Any]) -> int | None:
         if not isinstance(self._dataset, IterDataPipe):

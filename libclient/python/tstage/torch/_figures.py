@@ -32,7 +32,7 @@ _READING_INTERVAL_NS = 2_500_000_000
 
 # The cell of _budget.py, which is not the broker's concern.
 _BUDGET_CELL = slice(16, 18)
-_CELLS = 18
+CELLS = 18
 
 _TOTALS = (BATCHES, WAITED_NS, RESTARTS, *range(10, 16))
 
@@ -40,17 +40,20 @@ _TOTALS = (BATCHES, WAITED_NS, RESTARTS, *range(10, 16))
 class Tally:
     """A loader's name and totals, which last while its workers and its variable come and go."""
 
-    def __init__(self, loader: Any) -> None:
-        self._owner = (os.getpid(), id(loader))
-        self.name = f"{type(loader.dataset).__name__[:40]}-{secrets.token_hex(3)}"
+    def __init__(self, name: str, *, format: int = _FORMAT, cells: int = CELLS) -> None:
+        self._owner: tuple[int, int] | None = None
+        self.name, self.format, self.cells = name, format, cells
         self.epochs = 0
         self.totals: dict[int, int] = {}
 
     @classmethod
     def of(cls, loader: Any) -> "Tally":
         tally: Tally | None = vars(loader).get("_tally")
-        if tally is None or tally._owner != (os.getpid(), id(loader)):  # A copy gets its own.
-            tally = loader._tally = cls(loader)
+        owner = (os.getpid(), id(loader))
+        if tally is None or tally._owner != owner:  # A copy gets its own.
+            name = f"{type(loader.dataset).__name__[:40]}-{secrets.token_hex(3)}"
+            tally = loader._tally = cls(name)
+            tally._owner = owner
         return tally
 
 
@@ -61,13 +64,13 @@ def budget_cell(variable: tstage.Tensor) -> memoryview:
 class Figures:
     def __init__(self, client: tstage.Client, tally: Tally, workers: int) -> None:
         self._tally = tally
-        self.variable = client.variable(PREFIX + tally.name, _CELLS, "int64", ephemeral=True)
+        self.variable = client.variable(PREFIX + tally.name, tally.cells, "int64", ephemeral=True)
         self.cells = cells = memoryview(self.variable)
         if cells[FORMAT] == 0:  # Or another iterator of the same loader has it open.
             cells[_OLDER.start] = cells[_NEWER.start] = time.monotonic_ns()
             for cell, total in tally.totals.items():
                 cells[cell] = total
-        cells[TRAINER_PID], cells[WORKERS], cells[FORMAT] = os.getpid(), workers, _FORMAT
+        cells[TRAINER_PID], cells[WORKERS], cells[FORMAT] = os.getpid(), workers, tally.format
 
     def take_reading(self, now: int) -> None:
         cells = self.cells

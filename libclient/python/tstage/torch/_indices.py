@@ -102,7 +102,7 @@ class Indices:
         return indices
 
 
-def _checksum(indices: Any) -> int | None:
+def checksum_of(indices: Any) -> int | None:
     """None for indices that are not integers, which need not look the same in another process."""
     try:
         numbers = list(map(operator.index, indices if isinstance(indices, Iterable) else [indices]))
@@ -211,7 +211,7 @@ class RecordedIndices(Indices):
         finally:
             self._remember(step, before)
         if step == 0:
-            self._first_checksum = _checksum(indices)
+            self._first_checksum = checksum_of(indices)
         return indices
 
     def _advance(self) -> Any:
@@ -237,7 +237,7 @@ class RecordedIndices(Indices):
             "generators": dict(self._found),
             "epochs": dict(self._epochs),
             "first_checksum": self._first_checksum,
-            "last_checksum": None if self._draws_only_at_first else _checksum(self._last),
+            "last_checksum": None if self._draws_only_at_first else checksum_of(self._last),
         }
 
     def replay(self, saved: dict[str, Any], wanted: set[int]) -> dict[int, tuple[Any, Mark]]:
@@ -255,7 +255,7 @@ class RecordedIndices(Indices):
         finally:
             self._generators.restore(generators)
             self._surroundings.set_epochs(epochs)
-        if self._last is not None and saved["last_checksum"] not in (None, _checksum(self._last)):
+        if self._last is not None and saved["last_checksum"] not in (None, checksum_of(self._last)):
             raise ValueError(
                 "the state does not fit this loader: its sampler gives other indices than it did. "
                 "One whose later steps depend on random draws all through the epoch needs "
@@ -289,7 +289,7 @@ class RecordedIndices(Indices):
                 may_be_stale = self._exhausted = False
                 self._open({})
                 continue
-            if step == 0 and self._first_checksum not in (None, _checksum(indices)):
+            if step == 0 and self._first_checksum not in (None, checksum_of(indices)):
                 raise ValueError(
                     "the state does not fit this loader: its sampler starts the epoch with other "
                     "indices than it did. A sampler that has a seed must get the same one, and "

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 from torch.utils.data.graph_settings import apply_sharding
 
 from tstage.torch import _internals, _pinning
-from tstage.torch._epochs import EpochIterator
+from tstage.torch._epochs import EpochIterator, draw_base_seed
 from tstage.torch._reader import Bookmark, Reader, seed_datapipe
 from tstage.torch._schedule import Batch, Seeds
 
@@ -35,7 +35,7 @@ class InlineIterator(EpochIterator):
         else:
             shared_seed = self._draw_shared_seed(loader)
             indices = self._open_sampler(loader)
-            seeds = Seeds(self._draw_base_seed(loader), shared_seed)
+            seeds = Seeds(draw_base_seed(loader), shared_seed)
             self._plan(indices, [Bookmark(state=self._reader.dataset_state())], seeds)
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             apply_sharding(self._dataset, *_internals.world_size_and_rank())

@@ -43,6 +43,14 @@ def is_iterable_style(loader: DataLoader[Any]) -> bool:
     return bool(loader._dataset_kind == dataloader._DatasetKind.Iterable)
 
 
+def iterates_as(loader: object, kind: type[DataLoader[Any]]) -> bool:
+    """Whether it is of that class, or of a subclass that makes its iterators in the same way."""
+    methods = ("__iter__", "_get_iterator")
+    return isinstance(loader, kind) and all(
+        getattr(type(loader), method) is getattr(kind, method) for method in methods
+    )
+
+
 def reported_length_of(loader: DataLoader[Any]) -> int | None:
     """What an iterable dataset said when len(loader) was last called."""
     return loader._IterableDataset_len_called

@@ -13,6 +13,7 @@ import threading
 import time
 import warnings
 import weakref
+from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
 from select import PIPE_BUF
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ import torch
 
 import tstage
 from tstage._default_client import with_default_client
-from tstage._packing import Packed, describe, unpack
+from tstage._packing import Buffer, Packed, describe, unpack
 from tstage.torch import _budget, _figures, _internals, _pinning, _worker
 from tstage.torch._failure import Failure
 from tstage.torch._holdings import holdings_of, without_lending
@@ -44,6 +45,7 @@ class Arrival(NamedTuple):
     value: Any  # a batch, a Failure or an End; for a heartbeat, the worker's number
     note: bytes
     large: "weakref.ref[tstage.Tensor] | None"  # its largest buffer, if the budget counts it
+    buffers: Sequence[Buffer] = ()  # those of `value`, if the pool was given its queue
 
 
 class Worker:
@@ -81,7 +83,18 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, work: Work, context: Any, tally: _figures.Tally, *, pin: bool) -> None:
+    """A shared loader gives the queue for `results`, and has its own messages come through it."""
+
+    def __init__(
+        self,
+        work: Work,
+        context: Any,
+        tally: _figures.Tally,
+        *,
+        pin: bool,
+        results: tstage.Queue | None = None,
+    ) -> None:
+        self._gives_buffers = results is not None
         self.workers: dict[int, Worker] = {}
         self._parcel, self._context = Parcel(work), context or torch.multiprocessing
         self._name = f"{os.getpid()}.{secrets.token_hex(4)}"
@@ -93,10 +106,14 @@ class Pool:
 
         def connect(client: tstage.Client) -> None:
             self._client, self._holdings = client, holdings_of(client)
-            self._results = client.queue(f"tstage.loader.{self._name}", ["uint8"], ephemeral=True)
+            name = f"tstage.loader.{self._name}"
+            self._results = results or client.queue(name, ["uint8"], ephemeral=True)
             self.figures = _figures.Figures(client, tally, work.workers)
 
-        patiently(lambda: False, with_default_client, connect)
+        if results:
+            connect(results.client)
+        else:
+            patiently(lambda: False, with_default_client, connect)
         self._figures_name = _figures.PREFIX + tally.name
         self._budget_cell = _figures.budget_cell(self.figures.variable)
         self._pinning = _pinning.for_this_trainer(self._client) if pin else None
@@ -134,6 +151,12 @@ class Pool:
             )
             raise
         self.workers[start.number] = Worker(process, post, last_words)
+
+    def retire(self, number: int) -> None:
+        """Let a worker that has no orders exit by itself, before another takes its number."""
+        if worker := self.workers.get(number):
+            worker.dismiss()
+            worker.process.join(_EXIT_S)
 
     def start_pinning(self) -> None:
         self._pinner = _Pinner(self)
@@ -177,7 +200,7 @@ class Pool:
             self._taken_early.append(arrival)
         return len(self._taken_early) > before
 
-    def receive(self, timeout: float) -> Arrival | None:
+    def receive(self, timeout: float | None) -> Arrival | None:
         """The next arrival, past any from a worker that has been replaced since it was taken."""
         while True:
             if self._taken_early:
@@ -222,7 +245,7 @@ class Pool:
             value = unpack(buffers)
         except Exception as error:
             value = Failure(error, "while a DataLoader unpickled a batch")
-        return Arrival(order, value, note, largest)
+        return Arrival(order, value, note, largest, buffers if self._gives_buffers else ())
 
     def close(self, *, at_once: bool = False) -> None:
         workers = list(self.workers.values())
@@ -277,7 +300,7 @@ class _Pinner:
                 value = Failure(error, f"in pin memory thread for device {device}")
             self._pinned.put(arrival._replace(value=value))
 
-    def receive(self, timeout: float) -> Arrival | None:
+    def receive(self, timeout: float | None) -> Arrival | None:
         try:
             arrival = self._pinned.get(timeout=timeout)
         except queue.Empty:

@@ -88,23 +88,30 @@ def description_of(loader: DataLoader[Any]) -> dict[str, Any]:
     }
 
 
-def check_fit(state: object, loader: DataLoader[Any]) -> None:
+def check_format(state: object, owner: str, key: str, format: int) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"a loader's state is a dict, not {type(state).__name__}")
-    if FORMAT_KEY not in state:
+    if key not in state:
         raise ValueError(
-            "this is not the state_dict() of a tstage.torch.StatefulDataLoader: its keys are "
+            f"this is not the state_dict() of a tstage.torch.{owner}: its keys are "
             f"{list(state)[:8]}"
         )
-    if state[FORMAT_KEY] != FORMAT:
+    if state[key] != format:
         raise ValueError(
-            f"the state has format {state[FORMAT_KEY]!r}, and this release of tstage reads {FORMAT}"
+            f"the state has format {state[key]!r}, and this release of tstage reads {format}"
         )
-    saved = unplain(state["loader"])
-    differences = [
+
+
+def changes(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
+    """Between two descriptions of a loader."""
+    return [
         f"{name} was {saved.get(name)!r} and is {value!r}"
-        for name, value in description_of(loader).items()
+        for name, value in present.items()
         if saved.get(name) != value
     ]
-    if differences:
+
+
+def check_fit(state: Mapping[str, Any], loader: DataLoader[Any]) -> None:
+    check_format(state, "StatefulDataLoader", FORMAT_KEY, FORMAT)
+    if differences := changes(unplain(state["loader"]), description_of(loader)):
         raise ValueError(f"the state does not fit this loader: {'; '.join(differences)}")

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 import tstage
 from tstage.torch import _figures, _internals, _pinning
-from tstage.torch._epochs import EpochIterator
+from tstage.torch._epochs import EpochIterator, draw_base_seed
 from tstage.torch._failure import Failure
 from tstage.torch._pool import Arrival, Pool
 from tstage.torch._reader import Bookmark
@@ -23,9 +23,17 @@ _FIRST_CHECK_S = 0.005
 _CHECK_S = 0.2
 
 # What a worker that takes another's place gets for starting up, on top of `timeout`.
-_START_S = 30.0
+START_S = 30.0
 
 _INDICES_SHOWN = 1024
+
+
+def describe_indices(indices: Any) -> str:
+    with contextlib.suppress(AttributeError):
+        indices = indices.tolist()
+    if isinstance(indices, list | tuple) and len(indices) > _INDICES_SHOWN:
+        return f"indices {indices[:_INDICES_SHOWN]} and {len(indices) - _INDICES_SHOWN} more"
+    return f"{'indices' if isinstance(indices, list | tuple) else 'index'} {indices!r}"
 
 
 class _Owned:
@@ -94,7 +102,7 @@ class Scheduler(EpochIterator):
         # workers and again after. Either may draw random numbers.
         shared_seed = self._draw_shared_seed(loader)
         iter(self._index_sampler)
-        seeds = Seeds(self._draw_base_seed(loader), shared_seed)
+        seeds = Seeds(draw_base_seed(loader), shared_seed)
         self._start_workers(seeds, None)
         indices = self._open_sampler(loader)
         self._draw_shared_seed(loader)
@@ -262,7 +270,7 @@ class Scheduler(EpochIterator):
                 now = time.monotonic()
                 quiet_since = quiet_since or now - pause
                 pause = min(2 * pause, _CHECK_S)
-                allowed = self._timeout + (_START_S if awaited in self._starting else 0)
+                allowed = self._timeout + (START_S if awaited in self._starting else 0)
                 if self._replace_the_dead(waiting=True):
                     pause, quiet_since = _FIRST_CHECK_S, None
                 elif self._timeout and now >= quiet_since + allowed:
@@ -355,12 +363,7 @@ class Scheduler(EpochIterator):
             if not self._work.recording:
                 return "its share of the dataset"
             return f"batch {self.schedule.made[number].steps} of its share of the dataset"
-        indices = batch.indices
-        with contextlib.suppress(AttributeError):
-            indices = indices.tolist()
-        if isinstance(indices, list | tuple) and len(indices) > _INDICES_SHOWN:
-            return f"indices {indices[:_INDICES_SHOWN]} and {len(indices) - _INDICES_SHOWN} more"
-        return f"{'indices' if isinstance(indices, list | tuple) else 'index'} {indices!r}"
+        return describe_indices(batch.indices)
 
     def _describe_restarts(self) -> str:
         if not self._max_restarts:

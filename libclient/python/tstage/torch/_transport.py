@@ -21,7 +21,7 @@ from tstage.torch._stacking import NO_MEMORY, placed
 T = TypeVar("T")
 
 # How long a pool may stay full, with no relief in sight, before that is an error.
-_PATIENCE_S = 10.0
+PATIENCE_S = 10.0
 _RETRY_S = 0.02
 
 # A message this small is no harder to find room for than a reference to its file.
@@ -46,7 +46,7 @@ def patiently(relief: Relief, attempt: Callable[..., T], *arguments: object) -> 
             return attempt(*arguments)
         except tstage.ResourceExhausted:
             if relief() or deadline is None:
-                deadline = time.monotonic() + _PATIENCE_S
+                deadline = time.monotonic() + PATIENCE_S
             elif time.monotonic() > deadline:
                 raise
         time.sleep(_RETRY_S)
