@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tstage
+from tstage.torch import share
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -102,3 +103,17 @@ def start_job():
     yield start
     for job in jobs:
         job.kill_group()
+
+
+@pytest.fixture
+def serve(observer, start_job):
+    """Shares a loader from a job, whose generators are seeded anew unless `seed` is given."""
+
+    def start(loader, name="train", seed=None, **options):
+        def server(_):
+            torch.seed() if seed is None else torch.manual_seed(seed)
+            share(loader, name, **options)
+
+        return start_job(server)
+
+    return start

@@ -1,6 +1,5 @@
 """One loader, many trainers."""
 
-import itertools
 import multiprocessing
 import pickle
 
@@ -9,26 +8,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from sharing_kit import Numbered, results_of
 from torch.utils.data import DistributedSampler
 
 import tstage
 from tstage.torch import DataLoader, SharedLoader, share
-
-
-@pytest.fixture
-def serve(observer, start_job):
-    return lambda loader, **options: start_job(lambda _: share(loader, "train", **options))
-
-
-class Numbered:
-    """Epoch e is 100 e, 100 e + 1 and so on. It has no len()."""
-
-    def __init__(self, length):
-        self.length, self.epochs = length, itertools.count()
-
-    def __iter__(self):
-        start = 100 * next(self.epochs)
-        return iter(range(start, start + self.length))
 
 
 def trainer_of(epochs, **options):
@@ -39,10 +23,6 @@ def trainer_of(epochs, **options):
         pipe.send([list(first), *(list(loader) for _ in range(epochs - 1))])
 
     return trainer
-
-
-def results_of(*jobs):
-    return [job.receive() for job in jobs]
 
 
 def test_four_trainers_share_each_sample_though_one_is_late_one_slow_and_one_killed(
@@ -173,9 +153,12 @@ def test_a_write_is_seen_by_another_trainer_only_without_copies(serve, copy):
 
 
 @pytest.mark.parametrize("copy", [True, False])
-def test_a_trainer_may_keep_more_batches_than_fit(use_broker, start_job, copy):
+@pytest.mark.parametrize("source", ["inline", "workers", "iterator"])
+def test_a_trainer_may_keep_more_batches_than_fit(use_broker, start_job, copy, source):
     use_broker(max_memory=32 << 20)
-    start_job(lambda _: share(DataLoader(kit.Filled(64, 1 << 20)), "train", epochs=1))
+    options = {"num_workers": 2, "prefetch_factor": 20} if source == "workers" else {}
+    loader = DataLoader(kit.Filled(64, 1 << 20), **options)
+    start_job(lambda _: share(iter(loader) if source == "iterator" else loader, "train", epochs=1))
     with pytest.warns(UserWarning, match="private memory"):
         batches = list(SharedLoader("train", copy=copy))
     assert len(batches) == 64
@@ -240,6 +223,11 @@ def test_a_name_is_taken_only_while_its_loader_lives(serve):
         (lambda: share("train", [1]), TypeError, "a loader and then a name"),
         (lambda: share([1], "train", trainers=0), ValueError, "trainers must be"),
         (lambda: share([1], "train", epochs=1.5), ValueError, "epochs must be"),
+        (lambda: share([1], "train", patience=-1), ValueError, "patience must be"),
+        (lambda: SharedLoader("train", reconnect=True), ValueError, "reconnect must be"),
+        (lambda: SharedLoader("train", reconnect="60"), ValueError, "reconnect must be"),
+        (lambda: SharedLoader("train").state_dict(), AttributeError, "needs whole=True"),
+        (lambda: SharedLoader("train").set_epoch(-1), ValueError, "0 or more"),
         (lambda: share(iter([1]), "train"), ValueError, "only once"),
     ],
 )
