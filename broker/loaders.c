@@ -55,9 +55,11 @@ static bool read_cells(struct container *container, const struct shm_handle *var
 {
     struct shm_op op;
     struct shm_span span;
+    size_t bytes = (first + count) * sizeof(shm_word);
     container_op(container, &op);
     if (!shm_block_resolve(&op, shm_load(&variable->shared->value), SHM_UNIT, &span) ||
-        span.bytes < SHM_PAYLOAD_OFFSET + (first + count) * sizeof(shm_word))
+        span.bytes < SHM_PAYLOAD_OFFSET + bytes ||
+        shm_load(&((struct shm_block *)span.at)->nbytes) < bytes)
         return false;
     const shm_word *words = shm_block_payload((struct shm_block *)span.at);
     for (size_t i = 0; i < count; i++)

@@ -1,4 +1,4 @@
-"""tstage.torch.DataLoader and SharedLoader beside torch's loader."""
+"""tstage.torch.DataLoader beside torch's loader."""
 
 from harness import HERE, Ratio, Table, interleave, python, sample
 
@@ -30,15 +30,11 @@ def measure(quick: bool) -> list[Table]:
         for name in ("images", "tokens")
     ]
     recording = sample(python("torch"), HERE / "loader_recording_trial.py", 0.5 if quick else 20)()
-    sharing = Ratio("Four trainers on JPEGs, CPU", "sweep_tstage", "sweep_torch", 3, "cpu_ms")
     return [
         Table("One trainer with one persistent worker", rows, ratios),
         Table(
             "Tokens, with and without what restarts and resuming need",
             {name: {"batches_per_s": rate} for name, rate in recording.items()},
             [Ratio("Restarts and state, against neither", "resumable", "plain", 0.9)],
-        ),
-        Table(
-            "Four trainers, on one shared loader or on a loader each", compare("sweep"), [sharing]
         ),
     ]

@@ -8,7 +8,6 @@ import contextlib
 import gc
 import itertools
 import json
-import multiprocessing
 import os
 import sys
 import threading
@@ -25,7 +24,6 @@ if "tstage" in sys.argv:
 
 WORKER = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
 WARM_UP = 8
-TRAINERS = 4
 MIB = 1 << 20
 
 
@@ -112,69 +110,11 @@ def one_trainer(workload, loader, seconds):
     }
 
 
-def cpu_seconds_once_idle():
-    """Every loader has then filled its queue, so work done ahead is the same at each reading."""
-    previous = -1
-    while (now := cpu_seconds()) - previous > 0.025:
-        previous = now
-        time.sleep(0.1)
-    return now
-
-
-def sweep(loader, seconds):
-    """A batch counts once all the trainers have had it. They are forked to spare four imports."""
-    fork = multiprocessing.get_context("fork")
-    arguments = loader_workloads.jpeg() | WORKER
-    gc.collect()
-    steps = max(2, int(10 * seconds))
-    barrier = fork.Barrier(TRAINERS + 1, timeout=120)
-
-    def train():
-        if loader == "tstage":
-            batches = iter(tstage.torch.SharedLoader("sweep"))
-        else:
-            batches = iter(torch.utils.data.DataLoader(**arguments))
-        for count in (2, steps, 2):
-            barrier.wait()
-            for _ in range(count):
-                consume(next(batches))
-            barrier.wait()
-        barrier.wait()
-
-    def run_phase():
-        barrier.wait()
-        barrier.wait()
-
-    def serve():
-        tstage.torch.share(tstage.torch.DataLoader(**arguments), "sweep", trainers=TRAINERS)
-
-    with contextlib.ExitStack() as stack:
-        if loader == "tstage":
-            os.environ["TSTAGE_SOCKET"] = stack.enter_context(tstage.Broker()).socket
-            server = fork.Process(target=serve)
-            server.start()
-            stack.callback(server.terminate)
-        for _ in range(TRAINERS):
-            trainer = fork.Process(target=train)
-            trainer.start()
-            stack.callback(trainer.join)
-        run_phase()
-        cpu = cpu_seconds_once_idle()
-        run_phase()
-        cpu = cpu_seconds_once_idle() - cpu
-        figures = {"cpu_ms": 1000 * cpu / steps, **peak_memory(run_phase)}
-        barrier.wait()
-    return figures
-
-
 def main():
     workload, loader, seconds = sys.argv[1], sys.argv[2], float(sys.argv[3])
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    if workload == "sweep":
-        print(json.dumps(sweep(loader, seconds)))
-    else:
-        print(json.dumps(one_trainer(workload, loader, seconds)))
+    print(json.dumps(one_trainer(workload, loader, seconds)))
 
 
 if __name__ == "__main__":

@@ -154,6 +154,19 @@ def test_the_resume_example_reaches_the_same_loss_through_a_killed_worker_and_tr
     assert re.search(r"was killed by signal: Killed .* Replacing it", done.stderr)
 
 
+def test_the_sweep_ends_with_whole_passes_through_a_killed_worker_server_and_trainer():
+    done = run(sys.executable, TRAIN[1].with_name("sweep.py"))
+    assert done.returncode == 0, done.stderr
+    killed = re.findall(r"^killing (.*) at step", done.stdout, re.MULTILINE)
+    assert killed == ["a worker", "the server", "a trainer"]
+    assert re.search(r"was killed by signal: Killed .* Replacing it", done.stderr)
+    assert re.search(r"^resuming after step [1-9]\d*0$", done.stdout, re.MULTILINE)
+    results = sorted(re.findall(r"accuracy (.*)%, after (\d+) training and (\d+)", done.stdout))
+    assert all(float(percent) > 55 for percent, _, _ in results)
+    passes = {(int(training), int(validation)) for _, training, validation in results}
+    assert passes == {(3, 13), (3, 7), (3, 4)}
+
+
 def test_the_c_example_passes_five_batches():
     done = run(Path(os.environ["TSTAGE_BUILD"], "examples/queue"))
     assert done.returncode == 0, done.stderr

@@ -10,7 +10,7 @@ import resume_kit
 import torch
 from resume_kit import Noisy, Stream
 
-from tstage.torch import DataLoader, StatefulDataLoader, attach, shared_collate
+from tstage.torch import DataLoader, SharedLoader, StatefulDataLoader, attach, shared_collate
 
 pytestmark = pytest.mark.usefixtures("observer")
 
@@ -49,10 +49,12 @@ def in_new_process(start_job):
         pytest.param(Noisy(), {"shuffle": True}, 6, id="after an epoch's last batch"),
         pytest.param(Noisy(), {"shuffle": True, "limit": 3}, 3, id="after a shortened epoch"),
         pytest.param(Stream(), {}, 7, id="in a stream that it reads ahead"),
+        pytest.param(Noisy(), {"shared": True}, 8, id="on a shared loader"),
+        pytest.param(Noisy(), {"shared": True}, 6, id="after a shared epoch's last batch"),
     ],
 )
 def test_a_lightning_run_ends_with_the_same_weights(
-    in_new_process, tmp_path, dataset, options, killed_at
+    in_new_process, serve, tmp_path, dataset, options, killed_at
 ):
     import lightning
 
@@ -64,7 +66,7 @@ def test_a_lightning_run_ends_with_the_same_weights(
         def training_step(self, batch, _):
             if self.global_step == self.killed_at:
                 signal.raise_signal(signal.SIGKILL)
-            if self.global_step == 1 and self.killed_at:
+            if self.global_step == 1 and self.killed_at and "shared" not in options:
                 kill_a_worker()
             return loss_of(self.network, batch)
 
@@ -89,10 +91,14 @@ def test_a_lightning_run_ends_with_the_same_weights(
         )
         workers = {"num_workers": 2, "persistent_workers": True, "max_restarts": 1}
         loader = StatefulDataLoader(dataset, 4, options.get("shuffle"), **workers)
+        if "shared" in options:
+            loader = SharedLoader("train", whole=True)
         model = Model(killed_at)
         trainer.fit(model, loader, ckpt_path=checkpoint)
         return trainer.global_step, model.network[1].weight.tolist()
 
+    if "shared" in options:
+        serve(DataLoader(dataset, 4, shuffle=True))
     undisturbed = in_new_process(fit)
     assert in_new_process(fit, killed_at) is None
     assert in_new_process(fit, None, tmp_path / "saved.ckpt") == undisturbed
@@ -190,6 +196,35 @@ def test_an_attached_trainer_ends_with_the_same_weights(in_new_process, tmp_path
     assert in_new_process(fit, 9) is None
     assert in_new_process(fit, None, "checkpoint-8") == undisturbed
     assert in_new_process(fit, None, "checkpoint-6") == undisturbed  # at an epoch's end
+
+
+@pytest.mark.parametrize("how", ["whole", "attached", "as released"])
+def test_a_trainer_resumes_on_a_shared_loader(in_new_process, serve, tmp_path, how):
+    from transformers import Trainer  # noqa: F401 (once, for all the forked processes)
+
+    class Unwatched(Model):
+        def forward(self, batch):
+            return {"loss": loss_of(self.network, batch)}
+
+    def fit(checkpoint=None):
+        resume_kit.seed_everything(1)
+        model = Unwatched()
+        trainer = new_trainer(tmp_path / str(checkpoint), model, Collator())
+        trainer.get_train_dataloader = lambda: SharedLoader("train", whole=how != "as released")
+        if how == "attached":
+            attach(trainer)
+        steps = trainer.train(checkpoint and str(tmp_path / "None" / checkpoint)).global_step
+        return steps, model.network[1].weight.tolist()
+
+    loader = DataLoader(Noisy(), 4, shuffle=True, collate_fn=Collator())
+    server = serve(loader, seed=0)
+    undisturbed = in_new_process(fit)
+    server.kill_group()
+    serve(loader, seed=1 if how == "attached" else 0)
+    for checkpoint in ("checkpoint-8", "checkpoint-6"):  # in mid-epoch, and at an epoch's end
+        steps, weights = in_new_process(fit, checkpoint)
+        assert steps == undisturbed[0] == 18
+        assert weights == undisturbed[1] or how == "as released"
 
 
 def test_the_trainer_saves_the_tokenizer_of_a_shared_collate(in_new_process, tmp_path):

@@ -123,6 +123,13 @@ def test_trainers_that_come_to_two_gates_in_opposite_order_pass_both(serve, star
     assert results_of(*jobs) == [[list(range(9))] * 2] * 2
 
 
+def test_a_waiting_trainers_unused_loaders_do_not_count_as_trainers(serve):
+    serve(range(9), trainers=2)
+    loaders = [SharedLoader("train", timeout=1) for _ in range(2)]
+    with pytest.raises(tstage.Timeout, match="starts with trainers=2, and has 1"):
+        list(loaders[0])
+
+
 @WORKERS
 def test_a_late_pass_is_whole_if_asked_and_else_short_with_a_warning(serve, observer, workers):
     serve(shuffled(Samples(60), num_workers=workers))
@@ -500,7 +507,7 @@ def test_any_figures_that_a_client_writes_for_a_shared_loader_leave_the_status_s
         for cell in range(1, 40):
             cells[cell] = chance.choice([0, 1, 5, -1, 2**63 - 1, -(2**63)])
         (row,) = observer.status()["loaders"]
-        assert len(row["trainers"]) < 10
+        assert len(row["trainers"]) <= 3
         assert 0 <= row["made_again_share"] <= 1
     assert "odd" in command("status").stdout
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from tstage.torch._loader import checked_restarts
+from tstage.torch._sharing.loader import SharedLoader
 from tstage.torch._stateful import StatefulDataLoader
 
 T = TypeVar("T")
@@ -49,7 +50,16 @@ class _Position:
         prepared.iteration = self._iteration = saved["iteration"]
 
 
-def _position_of(prepared: Any) -> _Position | None:
+class _SharedPosition:
+    """A SharedLoader goes to the training loop as it is, and so is never ahead of it."""
+
+    def __init__(self, loader: SharedLoader) -> None:
+        self.save, self.load = loader.state_dict, loader.load_state_dict
+
+
+def _position_of(prepared: Any) -> _Position | _SharedPosition | None:
+    if isinstance(prepared, SharedLoader):
+        return _SharedPosition(prepared) if hasattr(prepared, "state_dict") else None
     position = getattr(prepared, "adjust_state_dict_for_prefetch", None)
     return position if isinstance(position, _Position) else None
 

@@ -123,12 +123,18 @@ class Cursor:
         link = self.link()
         if self._asked:
             return
-        place, finished, epoch = self.place, self.finished, None
-        if self._chosen_epoch is not None and not (place and place.step and not finished):
-            if place and place.epoch == self._chosen_epoch:
-                place, finished = place._replace(step=0, checksum=0), False
-            elif not (place and finished and place.epoch + 1 == self._chosen_epoch):
-                place, finished, epoch = None, False, self._chosen_epoch
+        # The choice is for the next pass. It goes by the place if it can, whose epochs a new server
+        # does not know.
+        place, finished = self.place, self.finished
+        epoch = None if self._begun else self._chosen_epoch
+        if place and epoch is not None:
+            if epoch == place.epoch:
+                place = place._replace(step=0, checksum=0) if finished else place
+                finished = False
+            elif epoch == place.epoch + 1:
+                finished = True
+            else:
+                place, finished = None, False
 
         ranks = self.shard[1]
         job_shards = min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
@@ -153,7 +159,7 @@ class Cursor:
             if not other._away and other._link and other._link.pid == os.getpid():
                 other._away = True
                 with contextlib.suppress(tstage.Error):
-                    other._link.send(Away(other._token))
+                    other._link.send(Away(other._token, os.getpid()))
         while True:
             try:
                 self._ask()
@@ -253,4 +259,4 @@ class Cursor:
             raise tstage.FailedPrecondition(_describe_cycle((wait, *cycle[:-1])))
         chains = {id: (wait, *chain) for id, chain in held.chains.items()} | {wait.id: (wait,)}
         for other in self._others():
-            link.send_to(other.name, Away(other._token, chains, held.time))
+            link.send_to(other.name, Away(other._token, wait.pid, chains, held.time))

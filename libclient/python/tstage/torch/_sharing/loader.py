@@ -137,7 +137,7 @@ class SharedLoader:
             return _Batches(self._cursor, self._copy)
         if name == "batch_sampler":
             return _Steps(self)
-        if name == "sampler":
+        if name in ("sampler", "prefetch_factor"):
             return None
         if name == "collate_fn":
             return operator.itemgetter(0)

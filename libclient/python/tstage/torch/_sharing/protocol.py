@@ -80,7 +80,7 @@ class Begin(NamedTuple):
     terms: Terms
     place: Place | None  # None leaves the epoch to `epoch`, or else to the server
     finished: bool  # the pass at `place` is over, so this asks for the next
-    epoch: int | None
+    epoch: int | None  # from set_epoch()
     skip: int  # steps to leave out
 
 
@@ -100,6 +100,7 @@ class Away(NamedTuple):
     """The trainer has turned to another shared loader. With `chains`, that is holding it up."""
 
     token: str
+    pid: int
     chains: Chains | None = None
     since: float = 0  # the time of that loader's `Held`
 

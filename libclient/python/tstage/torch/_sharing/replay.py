@@ -87,8 +87,8 @@ class Replay(Supply[Plan]):
             return max(number + 1, self._front.number)
         return number + 1
 
-    def _after(self, plan: Plan) -> Plan:
-        number = self._next_number(plan.number)
+    def _after(self, plan: Plan, chosen: int | None = None) -> Plan:
+        number = self._next_number(plan.number) if chosen is None else chosen
         self._check_number(number)
         if self._front and number > plan.number + 1:
             return self._plan(number, self._front.origin)
@@ -97,8 +97,9 @@ class Replay(Supply[Plan]):
     def _resume(self, trainer: Trainer, place: Place) -> Seat:
         differences = changes(place.loader, self._sampling.description)
         if not differences:
-            if trainer.request.finished:
-                return Seat(self._after(self._plan(place.epoch, place.origin, None)))
+            request = trainer.request
+            if request.finished:
+                return Seat(self._after(self._plan(place.epoch, place.origin, None), request.epoch))
             self._check_number(place.epoch)
             point = (place.step * trainer.ranks, place.checksum)
             plan = self._plan(place.epoch, place.origin, point)

@@ -136,11 +136,10 @@ class Roster:
         # One that is held up at another loader may be waiting for these, so it counts as come.
         # Only news from after the last arrival shows that it is not simply on its way here.
         self._forget_old_news()
-        stuck = sum(
-            token not in self.by_token and away.since > self._last_arrival
-            for token, away in self._held_elsewhere.items()
-        )
-        if len(ready) + stuck >= self._least:
+        news = self._held_elsewhere.values()
+        stuck = {away.pid for away in news if away.since > self._last_arrival}
+        stuck -= {trainer.terms.pid for trainer in self.by_token.values()}
+        if len(ready) + len(stuck) >= self._least:
             self._least = 0
             for trainer in ready:
                 trainer.admitted = True
