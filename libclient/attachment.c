@@ -1,30 +1,11 @@
 #include "attachment.h"
 #include "gpu/gpu.h"
+#include "mapping.h"
 
-#include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
 #define GOODBYE_MS 200
-
-/* Takes the descriptor. */
-static int map_region(tstage_client *client, uint32_t number, int fd, uint64_t bytes)
-{
-    void *base = shm_region_mmap(fd, bytes);
-    int cause = errno;
-    close(fd);
-    if (base)
-        shm_space_add(&client->space, number, base, bytes);
-    else if (cause == ENODATA)
-        return fail(TSTAGE_DATA_LOSS,
-                    "a region file of container '%s' has been cut short; remove it with "
-                    "`tstage rm container`",
-                    client->container);
-    else
-        return fail(TSTAGE_RESOURCE_EXHAUSTED, "cannot map a region of %s: %s; check ulimit -v",
-                    shm_bytes_text(bytes).text, strerror(cause));
-    return TSTAGE_OK;
-}
 
 /* A container that is placed as a whole places its clients. */
 static int settle_device(tstage_client *client, uint32_t container_place)
@@ -72,8 +53,7 @@ static SLOW_PATH void attachment_close(tstage_client *client)
         shm_fetch_add(&client->space.root->slots[shm_client_slot(client->space.client)].pid,
                       SHM_SAID_GOODBYE);
     for (uint32_t index = 0; index < SHM_REGIONS; index++)
-        if (atomic_load_explicit(&client->space.mappings[index].number, memory_order_relaxed))
-            shm_space_unmap(&client->space, index);
+        mapping_remove(client, index);
     if (client->link.fd >= 0 && !client->may_hold_more) {
         link_tell(&client->link, SHM_TELL_GOODBYE, 0);
         /* The broker hangs up once it has seen to that, so whatever we do next comes after it. */
@@ -93,7 +73,7 @@ static int attachment_open(tstage_client *client)
         client->space.client = exchange.reply.client;
         if (!client->container[0])
             memcpy(client->container, exchange.reply.container, sizeof(client->container));
-        status = map_region(client, SHM_ROOT_REGION, exchange.fds[0], exchange.reply.bytes);
+        status = mapping_add(client, SHM_ROOT_REGION, exchange.fds[0], exchange.reply.bytes);
     }
     if (status == TSTAGE_OK)
         status = settle_device(client, exchange.reply.place);
@@ -110,7 +90,7 @@ static int update_mapping(tstage_client *client, uint32_t index, int64_t deadlin
     if (index == SHM_ROOT_REGION || live == atomic_load(&client->space.mappings[index].number))
         return TSTAGE_OK;
     gpu_forget_region(client, index);
-    shm_space_unmap(&client->space, index);
+    mapping_remove(client, index);
     if (live % SHM_REGIONS != index || live == 0)
         return TSTAGE_OK;
 
@@ -123,7 +103,7 @@ static int update_mapping(tstage_client *client, uint32_t index, int64_t deadlin
     if (status == TSTAGE_OK && exchange.fds[1] >= 0)
         close(exchange.fds[1]);
     if (status == TSTAGE_OK)
-        return map_region(client, live, exchange.fds[0], exchange.reply.bytes);
+        return mapping_add(client, live, exchange.fds[0], exchange.reply.bytes);
     return status == TSTAGE_NOT_FOUND ? TSTAGE_OK : status;
 }
 

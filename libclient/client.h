@@ -44,7 +44,9 @@ struct tstage_client {
     uint64_t instance;
     char container[SHM_MAX_CONTAINER_NAME + 1];
     LIST_ENTRY(tstage_client) siblings;
+    struct tstage_region_hooks region_hooks;
     struct stash stashes[STASHES];
+    struct tstage_region announced[SHM_REGIONS]; /* see mapping.h */
 };
 
 static inline void client_lock(tstage_client *client)

@@ -15,6 +15,8 @@ static int configure(tstage_client *client, const struct tstage_connect_opts *op
             return TSTAGE_INVALID_ARGUMENT;
         memcpy(client->container, container, strlen(container));
     }
+    if (opts->region_hooks)
+        client->region_hooks = *opts->region_hooks;
     client->spin_ns = opts->spin_ns < 0 ? 0 : opts->spin_ns ? opts->spin_ns : DEFAULT_SPIN;
     client->device = device_of_node(DEVICE_NO_NODE);
     int status = read_device(opts->device, &client->device);

@@ -20,6 +20,7 @@ client_sources = files(
   'link.c',
   'listener.c',
   'map.c',
+  'mapping.c',
   'memory.c',
   'mutex.c',
   'object.c',

@@ -58,12 +58,6 @@ bool shm_space_remove(struct shm_space *space, uint32_t index)
     return atomic_exchange(&space->mappings[index].number, 0) != 0;
 }
 
-void shm_space_unmap(struct shm_space *space, uint32_t index)
-{
-    if (shm_space_remove(space, index))
-        munmap(space->mappings[index].base, space->mappings[index].bytes);
-}
-
 uint64_t shm_space_units(const struct shm_space *space)
 {
     uint64_t units = 0;

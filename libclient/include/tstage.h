@@ -84,6 +84,25 @@ struct tstage_wait_hooks {
     bool (*interrupted)(void);
 };
 
+/* A mapping of host memory. Every host tensor that a client allocates or gets lies within one. */
+struct tstage_region {
+    void *address;
+    uint64_t length;    /* it and the address are multiples of the page size */
+    uint64_t page_size; /* of hugetlb pages, else of base pages; the kernel may use larger ones */
+    int32_t node;       /* the NUMA node that it is bound to, or -1 */
+};
+
+/* Lets a program register regions with DPDK, RDMA or io_uring. Either function may be NULL. They
+ * run one at a time, inside a call on the client or one of its handles, on that call's thread. They
+ * must not fork or call this library. A forked child is told of the mappings that it makes. */
+struct tstage_region_hooks {
+    /* Runs before any tensor in the region is handed out, first within tstage_connect(). */
+    void (*mapped)(const struct tstage_region *region, void *context);
+    /* Runs once the client has no tensor there, at the latest when its last handle is given up. */
+    void (*will_unmap)(const struct tstage_region *region, void *context);
+    void *context;
+};
+
 struct tstage_connect_opts {
     uint64_t size;
     const char *socket;    /* default: $TSTAGE_SOCKET, the user's socket, the system's socket */
@@ -96,6 +115,7 @@ struct tstage_connect_opts {
      * call on a queue also never pauses that long to let a fast stream go in batches. */
     int64_t spin_ns;
     const struct tstage_wait_hooks *hooks; /* must outlive the client */
+    const struct tstage_region_hooks *region_hooks; /* copied */
 };
 #define TSTAGE_CONNECT_OPTS(...) TSTAGE_OPTIONS(tstage_connect_opts, __VA_ARGS__)
 

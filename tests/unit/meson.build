@@ -23,6 +23,7 @@ unit_tests = {
   'client': [with_broker],
   'harness': [],
   'leases': [with_broker],
+  'regions': [with_broker],
   'slices': [],
   'snapshot': [with_broker],
   'tables': [dpdk_ring_dep, ring_library],

@@ -26,7 +26,6 @@ void *shm_region_mmap(int fd, uint64_t bytes);
 void shm_space_add(struct shm_space *space, uint32_t number, void *base, uint64_t bytes);
 /* Forgets a region and leaves it mapped. False if there was none. */
 bool shm_space_remove(struct shm_space *space, uint32_t index);
-void shm_space_unmap(struct shm_space *space, uint32_t index);
 
 /* More than there can be blocks. It bounds a walk along links that may be garbage. */
 uint64_t shm_space_units(const struct shm_space *space);
