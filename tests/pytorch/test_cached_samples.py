@@ -177,6 +177,15 @@ def test_our_worker_makes_no_copy_of_its_own(observer, monkeypatch, kind, size):
             batch[0].zero_()
 
 
+def test_nor_does_a_shared_loaders_worker(serve, monkeypatch):
+    data = filled(kit.Filled(8, MIB))
+    monkeypatch.setattr(_entries, "private_copy", None)
+    serve(DataLoader(data, batch_size=8, num_workers=1))
+    (batch,) = tstage.torch.SharedLoader("train")
+    assert batch[1].tolist() == list(range(8))
+    kit.assert_filled(batch)
+
+
 def test_loaders_that_read_in_other_ways_are_left_alone(observer):
     class OnlyBatches:
         def __getitems__(self, indices):

@@ -21,6 +21,7 @@ class Source(NamedTuple):
     make_fetcher: Callable[..., Any]
     iterable: bool
     batch_size: int | None
+    open_order: Callable[[Any], Any] | None = None  # gives the indices, if an order has more
 
 
 class Bookmark(NamedTuple):
@@ -199,6 +200,8 @@ class Reader:
     def fetch(self, indices: Any) -> Any:
         if self._fetcher is None:
             raise StopIteration
+        if self._source.open_order:
+            indices = self._source.open_order(indices)
         try:
             return self._fetcher.fetch(indices)
         except StopIteration:

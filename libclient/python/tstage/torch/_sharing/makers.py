@@ -4,12 +4,10 @@ Each batch has a seed of its own for the global generators. So it comes out the 
 worker makes it, and whatever that worker has made before.
 """
 
-import functools
 import random
 import sys
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -39,23 +37,19 @@ def _order_for(plan: Plan, position: int) -> _Order:
     return _Order(plan.seed + position, plan.indices_at(position))
 
 
-class _SeedingFetcher:
-    def __init__(self, make_fetcher: Callable[..., Any], dataset: Any) -> None:
-        self._fetcher = make_fetcher(dataset=dataset)
-
-    def fetch(self, order: _Order) -> Any:
-        # Python and NumPy have the same algorithm, and equal seeds would give them equal draws.
-        random.seed(order.seed)
-        torch.default_generator.manual_seed(order.seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed([order.seed >> 32, order.seed & 0xFFFFFFFF, 1])
-        return self._fetcher.fetch(order.indices)
+def _open_order(order: _Order) -> Any:
+    """Seeds the generators, and returns the indices."""
+    # Python and NumPy have the same algorithm, and equal seeds would give them equal draws.
+    random.seed(order.seed)
+    torch.default_generator.manual_seed(order.seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed([order.seed >> 32, order.seed & 0xFFFFFFFF, 1])
+    return order.indices
 
 
 def _source_of(loader: DataLoader[Any]) -> Source:
     make_fetcher = _internals.fetcher_maker(loader, as_given(vars(loader)["collate_fn"]))
-    seeding = functools.partial(_SeedingFetcher, make_fetcher)
-    return Source(loader.dataset, seeding, False, loader.batch_size)
+    return Source(loader.dataset, make_fetcher, False, loader.batch_size, _open_order)
 
 
 class Inline:
@@ -72,7 +66,7 @@ class Inline:
 
     def make(self, plan: Plan, position: int, batch: Batch) -> None:
         with self._sampling.borrowed({}):
-            value = self._fetcher.fetch(_order_for(plan, position))
+            value = self._fetcher.fetch(_open_order(_order_for(plan, position)))
         self._setting.shelf.fill_with(batch, Packed(value, 0))
 
     def receive(self, timeout: float | None) -> Any:
