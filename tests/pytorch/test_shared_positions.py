@@ -212,7 +212,8 @@ def test_a_trainer_that_pauses_holds_another_back_until_patience_runs_out(
         assert row_of(observer)["made_again"] == 0
     else:
         assert runner.receive() == list(paused) == list(range(200))
-        assert row_of(observer)["made_again"] == 200 - 8 - 32
+        # The runner's last few may still have been there when the other made room for them.
+        assert 0 <= 200 - 8 - 32 - row_of(observer)["made_again"] <= 4
 
 
 def test_a_trainer_far_behind_holds_nobody_back(serve, start_job, observer):
