@@ -1,7 +1,8 @@
 /* Runs the commands in its arguments against $TSTAGE_SOCKET, says "done" after each, and is then
  * killed holding all that it got. A command is a word and two numbers, as in "map-put 7 3". The
- * tables have two int64 components; a put fills both with its first number, and the second number
- * is a set of components. A command that ends in "-show" prints a line for each tuple. */
+ * tables have two int64 components, though the queue and the map may both have only one. A put
+ * fills them with its first number, and the second number is a set of components. A command that
+ * ends in "-show" prints a line for each tuple. */
 #include "actor.h"
 
 #include <err.h>
@@ -11,12 +12,13 @@ struct step step;
 const struct tstage_spec components[] = {{TSTAGE_INT64, -1, {0}}, {TSTAGE_INT64, -1, {0}}};
 tstage_client *client;
 tstage_object *queue;
+size_t width;
 static tstage_client *supplier; /* of the tensors that are put */
 static tstage_object *map, *feed, *mutex;
 static tstage_iterator *iterator;
 static tstage_lock *lock;
 
-/* The first keeps a view, so that the put has a holder to record. */
+/* In a table of pairs the first keeps a view, so that the put has a holder to record. */
 tstage_tensor **values(void)
 {
     for (size_t i = 0; i < step.count; i++) {
@@ -25,14 +27,15 @@ tstage_tensor **values(void)
         for (int j = 0; j < 4; j++)
             ((int64_t *)tstage_tensor_data(step.tensors[i]))[j] = step.number;
     }
-    tstage_tensor_retain(step.tensors[0]);
+    if (width == 2)
+        tstage_tensor_retain(step.tensors[0]);
     return step.tensors;
 }
 
 int64_t stamp(void)
 {
     int64_t number = *(const int64_t *)tstage_tensor_data(step.tensors[0]);
-    for (size_t i = 0; i < 2; i++) {
+    for (size_t i = 0; i < width; i++) {
         const int64_t *data = tstage_tensor_data(step.tensors[i]);
         for (int64_t j = 0; j < tstage_tensor_spec(step.tensors[i])->shape[0]; j++)
             if (data[j] != number)
@@ -55,25 +58,26 @@ static int timed_out(int status)
 static int table_command(void)
 {
     int64_t key;
+    const int32_t *indices = step.count < width ? step.indices : NULL;
     if (is("map-put"))
-        return tstage_map_put(map, step.number, step.indices, values(), step.count, WAIT_NS);
+        return tstage_map_put(map, step.number, indices, values(), step.count, WAIT_NS);
     if (is("map-get"))
-        return tstage_map_get(map, step.number, step.indices, step.tensors, step.count, WAIT_NS);
+        return tstage_map_get(map, step.number, indices, step.tensors, step.count, WAIT_NS);
     if (is("map-peek"))
-        return tstage_map_peek(map, step.number, step.indices, step.tensors, step.count, WAIT_NS);
+        return tstage_map_peek(map, step.number, indices, step.tensors, step.count, WAIT_NS);
     if (is("map-pop"))
-        return tstage_map_pop(map, &key, step.indices, step.tensors, step.count, WAIT_NS);
+        return tstage_map_pop(map, &key, indices, step.tensors, step.count, WAIT_NS);
     if (is("map-miss"))
-        return timed_out(tstage_map_get(map, step.number, step.indices, step.tensors, step.count,
-                                        BRIEF_WAIT_NS));
+        return timed_out(
+            tstage_map_get(map, step.number, indices, step.tensors, step.count, BRIEF_WAIT_NS));
     if (is("map-discard"))
         return tstage_map_discard(map, step.number, WAIT_NS, NULL);
     if (is("map-clear"))
         return tstage_object_clear(map, WAIT_NS);
     if (is("queue-put"))
-        return tstage_queue_put(queue, values(), 2, WAIT_NS);
+        return tstage_queue_put(queue, values(), width, WAIT_NS);
     if (is("queue-get"))
-        return tstage_queue_get(queue, step.tensors, 2, WAIT_NS);
+        return tstage_queue_get(queue, step.tensors, width, WAIT_NS);
     if (is("queue-clear"))
         return tstage_object_clear(queue, WAIT_NS);
     if (is("queue-destroy"))
@@ -160,6 +164,7 @@ int main(int argc, char **argv)
     supplier = client;
     must(tstage_map_open(client, "map", NULL, &map));
     must(tstage_queue_open(client, "queue", NULL, &queue));
+    width = tstage_object_definition(queue)->component_count;
     must(tstage_feed_open(client, "feed", NULL, &feed));
     must(tstage_mutex_open(client, "mutex", NULL, &mutex));
     must(tstage_iterator_create(client, components, 2, &iterator));
@@ -169,7 +174,7 @@ int main(int argc, char **argv)
         step.number = rest ? strtoll(rest, &rest, 10) : 0;
         long set = rest && *rest ? strtol(rest, NULL, 10) : 3;
         step.count = 0;
-        for (int32_t index = 0; index < 2; index++)
+        for (int32_t index = 0; index < (int32_t)width; index++)
             if (set >> index & 1)
                 step.indices[step.count++] = index;
         must(command());

@@ -24,6 +24,7 @@ extern struct step step;
 extern const struct tstage_spec components[2];
 extern tstage_client *client;
 extern tstage_object *queue;
+extern size_t width; /* the components of the queue and the map */
 
 static inline bool is(const char *word)
 {

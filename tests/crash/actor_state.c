@@ -40,7 +40,7 @@ static int show_attempts(void)
 {
     tstage_lease *lease;
     int status;
-    while ((status = tstage_queue_lease(queue, step.tensors, 2, 0, &lease)) == TSTAGE_OK)
+    while ((status = tstage_queue_lease(queue, step.tensors, width, 0, &lease)) == TSTAGE_OK)
         dprintf(STDOUT_FILENO, "shown %" PRId64 " %" PRIu32 "\n", stamp(),
                 tstage_lease_attempt(lease));
     return status == TSTAGE_TIMEOUT || status == TSTAGE_END_OF_SEQUENCE ? TSTAGE_OK : status;
@@ -51,7 +51,7 @@ int lease_command(void)
 {
     static tstage_lease *lease;
     if (is("lease"))
-        return tstage_queue_lease(queue, step.tensors, 2, WAIT_NS, &lease);
+        return tstage_queue_lease(queue, step.tensors, width, WAIT_NS, &lease);
     if (is("lease-ack"))
         return tstage_lease_ack(&lease, WAIT_NS);
     if (is("lease-release")) {

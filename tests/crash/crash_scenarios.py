@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from crash_scene import CacheScene, LeaseScene, Scene, SnapshotScene, values
+from crash_scene import CacheScene, LeaseScene, Scene, SnapshotScene, WarmScene, values
 
 NAMES = ["feed", "map", "mutex", "queue"]
 NOTHING = {
@@ -90,6 +90,13 @@ def on_snapshot(before, commands, leaves, *midway):
 def on_leases(prepare, commands, attempts, ending=()):
     leaves = {"attempts": list(attempts.items()), "queue": [*attempts, *ending]}
     return Scenario(commands, leaves, prepare, scene=LeaseScene)
+
+
+def when_warm(before, commands, attempts, **leaves):
+    """A warm get or lease needs a spare handle, which "let-go" leaves. It is never the first after
+    a death, for that one searches for leases that have come back."""
+    leaves |= {"attempts": list(attempts.items()), "queue": list(attempts)}
+    return Scenario(commands, leaves, after(*before), scene=WarmScene)
 
 
 def lease_the_first_block(scene):
@@ -186,6 +193,17 @@ SCENARIOS = {
     ),
     "returned tuples": on_leases(return_both, ["queue-get", "queue-finish"], {2: 2}, ["end"]),
     "more leases": on_leases(lease_the_first_block, ["lease"], dict.fromkeys(range(17), 2)),
+    "warm queue": when_warm(
+        ["queue-put 1", "queue-put 2"], ["queue-get", "let-go", "queue-get", "queue-put 3"], {3: 1}
+    ),
+    "warm leases": when_warm(
+        ["queue-put 1", "queue-put 2", "queue-put 3"],
+        ["lease", "lease-ack", "let-go", "lease", "lease-ack", "still-holds 2", "let-go", "lease"],
+        {3: 2},
+    ),
+    "warm map": when_warm(
+        ["map-put 1"], ["map-put 2", "let-go", "map-get 1", "still-holds 1"], {}, map=[(2, 0)]
+    ),
     "watcher": Scenario(["watch-briefly", "queue-put 1"], {"queue": [1]}),
 }
 
@@ -200,11 +218,19 @@ class Wake:
     prepare: Callable = lambda scene: None
     # Asked after its death. What the dead hold comes free in any case.
     has_happened: Callable = lambda scene: True
+    scene: type = Scene
 
 
 WATCHERS = ["watch", "watch-descriptor"]
 WAKES = {
     "watched put": Wake(WATCHERS, "queue-put 1", has_happened=lambda scene: scene.queue.size()),
+    "watched warm put": Wake(
+        WATCHERS,
+        "queue-put 1",
+        prepare=after("queue-put 0", "queue-get"),
+        has_happened=lambda scene: scene.queue.size(),
+        scene=WarmScene,
+    ),
     "watched release": Wake(
         WATCHERS, "lease-release", ("lease",), lambda scene: scene.queue.put(values(1))
     ),

@@ -81,10 +81,12 @@ def stops(actor):
 
 
 class Scene:
+    dtypes = DTYPES  # of the map and the queue
+
     def __init__(self, socket, container, slow="block"):
         self.client = client = tstage.connect(socket=socket, container=container)
-        self.map = client.map("map", DTYPES, ordered=True, capacity=100)
-        self.queue = client.queue("queue", DTYPES, capacity=1000)
+        self.map = client.map("map", self.dtypes, ordered=True, capacity=100)
+        self.queue = client.queue("queue", self.dtypes, capacity=1000)
         self.feed = client.feed("feed", DTYPES, capacity=2, slow=slow)
         self.mutex = client.mutex("mutex")
         self.readers = [client.iterator(DTYPES) for _ in range(2)]
@@ -133,7 +135,7 @@ class Scene:
 
     def take_from_map(self):
         """Component by component, so that a tuple that was partly taken shows as such."""
-        for index in (0, 1):
+        for index in range(len(self.dtypes)):
             try:
                 key, tensors = self.map.pop(indices=[index], timeout=0)
             except tstage.InvalidArgument:
@@ -177,6 +179,12 @@ class LeaseScene(Scene):
         self.until_alone()
         self.client.check()
         return {"attempts": self.show("lease-show")} | super().aftermath()
+
+
+class WarmScene(LeaseScene):
+    """Its tuples are single tensors, so an actor's later calls take the way of libclient/warm.h."""
+
+    dtypes = DTYPES[:1]
 
 
 class SnapshotScene(Scene):

@@ -1,6 +1,6 @@
-/* usage: storm processes KILLS SEED | storm threads ROUNDS SEED
- * Runs against $TSTAGE_SOCKET and prints its figures as JSON. With threads nothing is killed: that
- * is for ThreadSanitizer, which cannot see across processes. */
+/* Runs against $TSTAGE_SOCKET and prints its figures as JSON. Given a broker's command, which needs
+ * --hugetlbfs, it runs that broker and now and then kills it too. With threads nothing is killed:
+ * that is for ThreadSanitizer, which cannot see across processes. */
 #include "storm.h"
 
 #include <inttypes.h>
@@ -15,13 +15,20 @@
 #include <time.h>
 #include <unistd.h>
 
-#define STUCK_NS INT64_C(60000000000)
+#define USAGE "usage: storm processes KILLS SEED [BROKER ARGUMENT...] | storm threads ROUNDS SEED"
+#define KILLS_PER_BROKER 8 /* on average */
 
 static struct worker workers[] = {
     {.role = PRODUCER, .channel = QUEUE, .take_turn = produce},
     {.role = PRODUCER, .channel = QUEUE, .take_turn = produce},
     {.role = CONSUMER, .channel = QUEUE, .take_turn = peek_or_consume},
     {.role = CONSUMER, .channel = QUEUE, .take_turn = peek_or_consume},
+    {.role = PRODUCER, .channel = WARM_QUEUE, .take_turn = produce},
+    {.role = PRODUCER, .channel = WARM_QUEUE, .take_turn = produce},
+    {.role = CONSUMER, .channel = WARM_QUEUE, .take_turn = peek_or_consume},
+    {.role = CONSUMER, .channel = WARM_QUEUE, .take_turn = peek_or_consume},
+    {.role = PRODUCER, .channel = WARM_MAP, .take_turn = produce},
+    {.role = CONSUMER, .channel = WARM_MAP, .take_turn = peek_or_consume},
     {.role = PRODUCER, .channel = MAP, .take_turn = produce},
     {.role = PRODUCER, .channel = MAP, .take_turn = produce},
     {.role = CONSUMER, .channel = MAP, .take_turn = peek_or_consume},
@@ -36,7 +43,10 @@ static struct worker workers[] = {
     {.role = CONSUMER, .channel = JOBS, .take_turn = do_job},
     {.role = CONSUMER, .channel = JOBS, .take_turn = do_job},
     {.role = WATCHER, .channel = JOBS, .take_turn = watch_jobs_and_snapshot},
-    {.role = WATCHER, .channel = JOBS, .take_turn = watch_jobs_and_snapshot},
+    {.role = PRODUCER, .channel = WARM_JOBS, .take_turn = produce},
+    {.role = CONSUMER, .channel = WARM_JOBS, .take_turn = do_job},
+    {.role = CONSUMER, .channel = WARM_JOBS, .take_turn = do_job},
+    {.role = WATCHER, .channel = WARM_JOBS, .take_turn = watch_jobs_and_snapshot},
     {.role = PRODUCER, .channel = SNAPSHOT, .take_turn = publish},
     {.role = PRODUCER, .channel = SNAPSHOT, .take_turn = publish},
     {.role = READER, .channel = SNAPSHOT, .take_turn = read_latest},
@@ -53,6 +63,9 @@ struct ledger *ledger;
 static tstage_client *client;
 static tstage_object *tables[CHANNELS], *mutex;
 static unsigned short randomness[3];
+static char **broker_command; /* NULL if the broker is somebody else's */
+static pid_t broker;
+static uint64_t brokers_killed;
 
 static int64_t now(void)
 {
@@ -72,6 +85,11 @@ static struct worker *reborn(size_t i)
     return &workers[i];
 }
 
+static void child_failed(pid_t child)
+{
+    storm_fail(child == broker ? "the broker failed" : "a worker failed");
+}
+
 /* Returns once workers of this one's kind have got something more done. */
 static void await_progress(const struct worker *worker)
 {
@@ -80,7 +98,7 @@ static void await_progress(const struct worker *worker)
     for (uint64_t before = atomic_load(progress); atomic_load(progress) == before; usleep(100)) {
         siginfo_t ended = {0};
         if (waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && ended.si_pid)
-            storm_fail("a worker failed");
+            child_failed(ended.si_pid);
         if (now() - began > STUCK_NS)
             storm_fail("the workers are stuck");
     }
@@ -102,7 +120,46 @@ static void expect_end(pid_t child, int expected)
 {
     int status = -1;
     if (waitpid(child, &status, 0) != child || status != expected)
-        storm_fail("a worker failed");
+        child_failed(child);
+}
+
+static void start_broker(void)
+{
+    broker = fork();
+    if (broker == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        execvp(broker_command[0], broker_command);
+        storm_fail("cannot run the broker");
+    }
+}
+
+static void kill_broker(void)
+{
+    kill(broker, SIGKILL);
+    expect_end(broker, SIGKILL);
+    brokers_killed++;
+}
+
+/* The broker may die just before the worker, or just after, while it cleans up. Its successor may
+ * die too, at any moment of its start. */
+static void kill_worker(pid_t worker)
+{
+    long dice = nrand48(randomness);
+    bool with_broker = broker_command && dice / 8 % KILLS_PER_BROKER == 0, broker_first = dice & 1;
+    if (with_broker && broker_first)
+        kill_broker();
+    kill(worker, SIGKILL);
+    expect_end(worker, SIGKILL);
+    if (!with_broker)
+        return;
+    if (!broker_first)
+        kill_broker();
+    if ((dice & 6) == 0) {
+        start_broker();
+        usleep((useconds_t)(nrand48(randomness) % 20000));
+        kill_broker();
+    }
+    start_broker();
 }
 
 /* Returns when no lock of the victim's object can still be the victim's. */
@@ -144,8 +201,7 @@ static uint64_t run_processes(long kills, int64_t *resume_ns)
             kill(pids[sleeper], SIGSTOP);
         int64_t killed_at = now();
         atomic_store(&ledger->killed[workers[victim].life], true);
-        kill(pids[victim], SIGKILL);
-        expect_end(pids[victim], SIGKILL);
+        kill_worker(pids[victim]);
         if (sleeper < WORKERS && sleeper != victim)
             kill(pids[sleeper], SIGCONT);
         pass_through(&workers[victim]);
@@ -180,22 +236,26 @@ static void run_threads(long rounds)
 
 static void empty_the_channels(void)
 {
-    struct worker supervisor = {.life = MAX_LIVES - 1, .object = tables[JOBS]};
-    for (uint64_t jobs = 1; jobs > 0; do_job(&supervisor))
-        must(tstage_object_size(tables[JOBS], STUCK_NS, &jobs));
-    while (consume(tables[QUEUE], QUEUE, 0) || consume(tables[MAP], MAP, 0))
-        ;
+    for (enum channel channel = JOBS; channel <= WARM_MAP; channel++) {
+        struct worker supervisor = {
+            .life = MAX_LIVES - 1, .channel = channel, .object = tables[channel]};
+        for (uint64_t left = 1; left > 0;) {
+            (void)(channel < JOB_CHANNELS ? do_job(&supervisor) : consume(&supervisor, WAIT_NS));
+            must(tstage_object_size(tables[channel], STUCK_NS, &left));
+        }
+    }
     must(tstage_object_clear(tables[MAP], STUCK_NS));
     must(tstage_object_clear(tables[CACHE], STUCK_NS));
     must(tstage_snapshot_rewind(tables[SNAPSHOT], 0, STUCK_NS));
 }
 
 /* How many tuples were put for certain, and lack this part of their fate. */
-static uint64_t fates(enum channel channel, uint8_t lacking)
+static uint64_t fates(enum channel first, enum channel last, uint8_t lacking)
 {
     uint64_t count = 0;
-    for (uint64_t id = 0; id < atomic_load(&ledger->next_id[channel]); id++)
-        count += (ledger->fate[channel][id] & (ACKNOWLEDGED | lacking)) == ACKNOWLEDGED;
+    for (enum channel channel = first; channel <= last; channel++)
+        for (uint64_t id = 0; id < atomic_load(&ledger->next_id[channel]); id++)
+            count += (ledger->fate[channel][id] & (ACKNOWLEDGED | lacking)) == ACKNOWLEDGED;
     return count;
 }
 
@@ -208,15 +268,18 @@ static int compare_times(const void *a, const void *b)
 int main(int argc, char **argv)
 {
     static int64_t resume_ns[MAX_KILLS];
-    long rounds = argc == 4 ? strtol(argv[2], NULL, 10) : 0;
+    long rounds = argc >= 4 ? strtol(argv[2], NULL, 10) : 0;
     if (rounds < 1 || rounds > MAX_KILLS)
-        storm_fail("usage: storm processes KILLS SEED | storm threads ROUNDS SEED");
+        storm_fail(USAGE);
     randomness[1] = (unsigned short)strtol(argv[3], NULL, 10);
     ledger = mmap(NULL, sizeof(*ledger), PROT_READ | PROT_WRITE,
                   MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    must(tstage_connect(NULL, &client));
+    broker_command = argc > 4 ? &argv[4] : NULL;
+    if (broker_command)
+        start_broker();
+    client = connect_patiently();
     must(tstage_mutex_open(client, "mutex", NULL, &mutex));
-    for (enum channel channel = QUEUE; channel < CHANNELS; channel++)
+    for (enum channel channel = JOBS; channel < CHANNELS; channel++)
         tables[channel] = open_channel(client, channel);
 
     uint64_t consumers_killed = 0;
@@ -232,16 +295,17 @@ int main(int argc, char **argv)
         const char *name;
         uint64_t value;
     } figures[] = {
-        {"acknowledged", fates(QUEUE, 0) + fates(MAP, 0)},
-        {"undelivered", fates(QUEUE, DELIVERED) + fates(MAP, DELIVERED)},
+        {"acknowledged", fates(QUEUE, WARM_MAP, 0)},
+        {"undelivered", fates(QUEUE, WARM_MAP, DELIVERED)},
         {"consumers_killed", consumers_killed},
+        {"brokers_killed", brokers_killed},
         {"locks", ledger->counted},
-        {"jobs", fates(JOBS, 0)},
-        {"jobs_lost", fates(JOBS, DELIVERED)},
+        {"jobs", fates(JOBS, WARM_JOBS, 0)},
+        {"jobs_lost", fates(JOBS, WARM_JOBS, DELIVERED)},
         {"jobs_inherited", ledger->jobs_inherited},
         {"versions", ledger->progress[PRODUCER][SNAPSHOT]},
         {"versions_read", ledger->progress[READER][SNAPSHOT]},
-        {"watcher_turns", ledger->progress[WATCHER][JOBS]},
+        {"watcher_turns", ledger->progress[WATCHER][JOBS] + ledger->progress[WATCHER][WARM_JOBS]},
         {"cache_puts", ledger->next_id[CACHE]},
         {"cache_hits", ledger->progress[READER][CACHE]},
         {"resume_median_us", (uint64_t)resume_ns[rounds / 2] / 1000},
@@ -251,9 +315,13 @@ int main(int argc, char **argv)
     for (size_t i = 0; i < sizeof(figures) / sizeof(figures[0]); i++)
         printf("%s\"%s\": %" PRIu64, i ? ", " : "{", figures[i].name, figures[i].value);
     puts("}");
-    for (enum channel channel = QUEUE; channel < CHANNELS; channel++)
+    for (enum channel channel = JOBS; channel < CHANNELS; channel++)
         tstage_object_close(tables[channel]);
     tstage_object_close(mutex);
     tstage_close(client);
+    if (broker_command) {
+        kill(broker, SIGTERM);
+        expect_end(broker, 0);
+    }
     return EXIT_SUCCESS;
 }

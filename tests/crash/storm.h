@@ -13,6 +13,7 @@
 
 /* Short, so that workers notice the end. A lost wake-up is looked for by the crash-point driver. */
 #define WAIT_NS INT64_C(20000000)
+#define STUCK_NS INT64_C(60000000000)
 
 enum role {
     PRODUCER,
@@ -21,11 +22,17 @@ enum role {
     WATCHER,
     LOCKER
 };
+/* A tuple is two tensors. In a warm channel it is one, so that calls go through libclient/warm.h,
+ * and its second tensor is NULL. */
 enum channel {
-    QUEUE,
-    MAP,
-    FEED,
     JOBS, /* a queue whose consumers only lease */
+    WARM_JOBS,
+    JOB_CHANNELS,
+    QUEUE = JOB_CHANNELS,
+    WARM_QUEUE,
+    MAP,
+    WARM_MAP,
+    FEED,
     SNAPSHOT,
     CACHE,
     CHANNELS
@@ -62,8 +69,8 @@ struct ledger {
     _Atomic uint8_t fate[CHANNELS][MAX_TUPLES];
 
     _Atomic bool killed[MAX_LIVES];
-    _Atomic uint32_t holder[MAX_TUPLES]; /* of a job: a life, or 0 */
-    _Atomic uint16_t attempt[MAX_TUPLES];
+    _Atomic uint32_t holder[JOB_CHANNELS][MAX_TUPLES]; /* of a job: a life, or 0 */
+    _Atomic uint16_t attempt[JOB_CHANNELS][MAX_TUPLES];
     _Atomic uint64_t jobs_inherited; /* from a holder that was killed */
     _Atomic int64_t published;       /* a version whose publish has returned */
 
@@ -80,14 +87,17 @@ void storm_fail(const char *what) __attribute__((noreturn));
 /* False for a timeout. Any other failure ends the storm. */
 bool came(int status);
 uint64_t below(struct worker *worker, uint64_t limit);
+/* It waits for a broker that is being restarted. */
+tstage_client *connect_patiently(void);
+size_t width_of(enum channel channel);
 tstage_object *open_channel(tstage_client *client, enum channel channel);
 /* Makes a tuple that is stamped with the channel's next id, and returns that. */
 uint64_t make_tuple(struct worker *worker, enum channel channel, tstage_tensor *tuple[2]);
-/* Checks that both tensors are whole and belong together. */
+/* Checks that the tensors are whole and belong together. */
 uint64_t read_stamp(enum channel channel, tstage_tensor *tuple[2]);
 void release(tstage_tensor *tuple[2]);
 /* Takes one tuple from a queue or map and enters it in the ledger. False if none came. */
-bool consume(tstage_object *table, enum channel channel, int64_t timeout_ns);
+bool consume(struct worker *worker, int64_t timeout_ns);
 /* Takes a struct worker. */
 void *work(void *argument);
 

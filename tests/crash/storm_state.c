@@ -5,12 +5,12 @@
 
 static void enter_lease(const struct worker *worker, uint64_t id, uint32_t attempt)
 {
-    uint32_t earlier = atomic_exchange(&ledger->holder[id], worker->life);
+    uint32_t earlier = atomic_exchange(&ledger->holder[worker->channel][id], worker->life);
     if (earlier && !atomic_load(&ledger->killed[earlier]))
         storm_fail("a job was out twice at once");
-    if (atomic_load(&ledger->fate[JOBS][id]) & LEASE_ENDED)
+    if (atomic_load(&ledger->fate[worker->channel][id]) & LEASE_ENDED)
         storm_fail("a job came back after its acknowledgement");
-    if (atomic_exchange(&ledger->attempt[id], (uint16_t)attempt) >= attempt)
+    if (atomic_exchange(&ledger->attempt[worker->channel][id], (uint16_t)attempt) >= attempt)
         storm_fail("a job's attempt went uncounted");
     atomic_fetch_add(&ledger->jobs_inherited, earlier != 0);
 }
@@ -18,24 +18,25 @@ static void enter_lease(const struct worker *worker, uint64_t id, uint32_t attem
 /* A job counts as delivered only when its work is over, so one that dies with its worker shows. */
 static bool lease_and_work(struct worker *worker, int64_t timeout_ns)
 {
-    tstage_tensor *tuple[2];
+    tstage_tensor *tuple[2] = {0};
     tstage_lease *lease;
-    if (!came(tstage_queue_lease(worker->object, tuple, 2, timeout_ns, &lease)))
+    if (!came(tstage_queue_lease(worker->object, tuple, width_of(worker->channel), timeout_ns,
+                                 &lease)))
         return false;
-    uint64_t id = read_stamp(JOBS, tuple);
+    uint64_t id = read_stamp(worker->channel, tuple);
     enter_lease(worker, id, tstage_lease_attempt(lease));
     if (below(worker, 64) == 0)
         usleep(100);
-    if (atomic_exchange(&ledger->holder[id], 0) != worker->life)
+    if (atomic_exchange(&ledger->holder[worker->channel][id], 0) != worker->life)
         storm_fail("a job was taken from its living holder");
     if (below(worker, 8) == 0) {
         tstage_lease_release(lease);
     } else {
-        atomic_fetch_or(&ledger->fate[JOBS][id], DELIVERED);
+        atomic_fetch_or(&ledger->fate[worker->channel][id], DELIVERED);
         must(tstage_lease_ack(&lease, TSTAGE_FOREVER));
-        atomic_fetch_or(&ledger->fate[JOBS][id], LEASE_ENDED);
+        atomic_fetch_or(&ledger->fate[worker->channel][id], LEASE_ENDED);
     }
-    if (read_stamp(JOBS, tuple) != id)
+    if (read_stamp(worker->channel, tuple) != id)
         storm_fail("a job's buffer was reused under its reader");
     release(tuple);
     return true;
@@ -94,7 +95,7 @@ bool watch_jobs_and_snapshot(struct worker *worker)
     if (!worker->wait_set) {
         worker->snapshot = open_channel(worker->client, SNAPSHOT);
         must(tstage_wait_set_create(&worker->wait_set));
-        must(tstage_wait_set_add(worker->wait_set, JOBS,
+        must(tstage_wait_set_add(worker->wait_set, worker->channel,
                                  &TSTAGE_WATCH_OPTS(.object = worker->object)));
         must(tstage_wait_set_add(worker->wait_set, SNAPSHOT,
                                  &TSTAGE_WATCH_OPTS(.object = worker->snapshot)));
@@ -110,7 +111,7 @@ bool watch_jobs_and_snapshot(struct worker *worker)
     bool done = false;
     must(tstage_wait_set_wait(worker->wait_set, tags, 2, &count, polls ? 0 : TSTAGE_FOREVER));
     for (size_t i = 0; i < count; i++)
-        done |=
-            tags[i] == JOBS ? lease_and_work(worker, 0) : read_newer(worker, worker->snapshot, 0);
+        done |= tags[i] == worker->channel ? lease_and_work(worker, 0)
+                                           : read_newer(worker, worker->snapshot, 0);
     return done;
 }

@@ -25,6 +25,23 @@ uint64_t below(struct worker *worker, uint64_t limit)
     return (uint64_t)nrand48(worker->random) % limit;
 }
 
+tstage_client *connect_patiently(void)
+{
+    tstage_client *client;
+    must(tstage_connect(&TSTAGE_CONNECT_OPTS(.timeout_ns = STUCK_NS), &client));
+    return client;
+}
+
+size_t width_of(enum channel channel)
+{
+    return channel == WARM_JOBS || channel == WARM_QUEUE || channel == WARM_MAP ? 1 : 2;
+}
+
+static bool is_map(enum channel channel)
+{
+    return channel == MAP || channel == WARM_MAP;
+}
+
 tstage_object *open_channel(tstage_client *client, enum channel channel)
 {
     static const struct {
@@ -33,16 +50,20 @@ tstage_object *open_channel(tstage_client *client, enum channel channel)
         const char *name;
         uint64_t capacity;
     } channels[CHANNELS] = {
-        [QUEUE] = {tstage_queue_open, "queue", 600},
-        [MAP] = {tstage_map_open, "map", 40},
-        [FEED] = {tstage_feed_open, "feed", 40},
         [JOBS] = {tstage_queue_open, "jobs", 300},
+        [WARM_JOBS] = {tstage_queue_open, "warm jobs", 300},
+        [QUEUE] = {tstage_queue_open, "queue", 600},
+        [WARM_QUEUE] = {tstage_queue_open, "warm queue", 600},
+        [MAP] = {tstage_map_open, "map", 40},
+        [WARM_MAP] = {tstage_map_open, "warm map", 40},
+        [FEED] = {tstage_feed_open, "feed", 40},
         [SNAPSHOT] = {tstage_snapshot_open, "snapshot", 2},
         [CACHE] = {tstage_cache_open, "cache", 0},
     };
     tstage_object *object;
     must(channels[channel].open(client, channels[channel].name,
-                                &TSTAGE_OBJECT_OPTS(.components = components, .component_count = 2,
+                                &TSTAGE_OBJECT_OPTS(.components = components,
+                                                    .component_count = (uint32_t)width_of(channel),
                                                     .capacity = channels[channel].capacity),
                                 &object));
     return object;
@@ -67,14 +88,14 @@ uint64_t make_tuple(struct worker *worker, enum channel channel, tstage_tensor *
     if (id >= MAX_TUPLES)
         storm_fail("the ledger is full");
     tuple[0] = stamped(worker, id);
-    tuple[1] = stamped(worker, id);
+    tuple[1] = width_of(channel) == 2 ? stamped(worker, id) : NULL;
     return id;
 }
 
 uint64_t read_stamp(enum channel channel, tstage_tensor *tuple[2])
 {
     uint64_t id = *(uint64_t *)tstage_tensor_data(tuple[0]);
-    for (int part = 0; part < 2; part++) {
+    for (size_t part = 0; part < width_of(channel); part++) {
         const uint64_t *data = tstage_tensor_data(tuple[part]);
         for (int64_t i = 0; i < tstage_tensor_spec(tuple[part])->shape[0]; i += 1 + i / 8)
             if (data[i] != id || id >= atomic_load(&ledger->next_id[channel]))
@@ -93,13 +114,14 @@ static bool put(struct worker *worker, uint64_t id, tstage_tensor *tuple[2])
 {
     static const int32_t indices[] = {0, 1};
     tstage_object *table = worker->object;
-    if (worker->channel == QUEUE || worker->channel == JOBS)
-        return came(tstage_queue_put(table, tuple, 2, WAIT_NS));
+    size_t width = width_of(worker->channel);
     if (worker->channel == FEED)
-        return came(tstage_feed_put(table, tuple, 2, WAIT_NS));
+        return came(tstage_feed_put(table, tuple, width, WAIT_NS));
+    if (!is_map(worker->channel))
+        return came(tstage_queue_put(table, tuple, width, WAIT_NS));
     /* Partial puts pass the capacity, so they are kept rare. */
-    if (below(worker, 16) != 0)
-        return came(tstage_map_put(table, (int64_t)id, NULL, tuple, 2, WAIT_NS));
+    if (width == 1 || below(worker, 16) != 0)
+        return came(tstage_map_put(table, (int64_t)id, NULL, tuple, width, WAIT_NS));
     return came(tstage_map_put(table, (int64_t)id, &indices[1], &tuple[1], 1, WAIT_NS)) &&
            came(tstage_map_put(table, (int64_t)id, &indices[0], &tuple[0], 1, WAIT_NS));
 }
@@ -120,15 +142,29 @@ bool produce(struct worker *worker)
     return acknowledged;
 }
 
-bool consume(tstage_object *table, enum channel channel, int64_t timeout_ns)
+/* The key after the last is often there. */
+static bool take_from_map(struct worker *worker, int64_t *key, tstage_tensor *tuple[2],
+                          int64_t timeout_ns)
 {
-    tstage_tensor *tuple[2];
+    size_t width = width_of(worker->channel);
+    *key = (int64_t)worker->next;
+    bool taken = came(tstage_map_get(worker->object, *key, NULL, tuple, width, 0)) ||
+                 came(tstage_map_pop(worker->object, key, NULL, tuple, width, timeout_ns));
+    worker->next = (uint64_t)*key + 1;
+    return taken;
+}
+
+bool consume(struct worker *worker, int64_t timeout_ns)
+{
+    enum channel channel = worker->channel;
+    tstage_tensor *tuple[2] = {0};
     int64_t key = -1;
-    if (!came(channel == QUEUE ? tstage_queue_get(table, tuple, 2, timeout_ns)
-                               : tstage_map_pop(table, &key, NULL, tuple, 2, timeout_ns)))
+    if (is_map(channel)
+            ? !take_from_map(worker, &key, tuple, timeout_ns)
+            : !came(tstage_queue_get(worker->object, tuple, width_of(channel), timeout_ns)))
         return false;
     uint64_t id = read_stamp(channel, tuple);
-    if (channel == MAP && (uint64_t)key != id)
+    if (is_map(channel) && (uint64_t)key != id)
         storm_fail("a tuple came under another's key");
     if (atomic_fetch_or(&ledger->fate[channel][id], DELIVERED) & DELIVERED)
         storm_fail("a tuple was delivered twice");
@@ -139,16 +175,17 @@ bool consume(tstage_object *table, enum channel channel, int64_t timeout_ns)
 /* A lease that it gives back makes its own get, or another's, take a returned tuple. */
 bool peek_or_consume(struct worker *worker)
 {
-    tstage_tensor *tuple[2];
+    tstage_tensor *tuple[2] = {0};
     tstage_lease *lease = NULL;
-    if (worker->channel == QUEUE && below(worker, 8) == 0 &&
-        came(below(worker, 2) ? tstage_queue_peek(worker->object, 0, tuple, 2, 0)
-                              : tstage_queue_lease(worker->object, tuple, 2, 0, &lease))) {
-        read_stamp(QUEUE, tuple);
+    size_t width = width_of(worker->channel);
+    if (!is_map(worker->channel) && below(worker, 8) == 0 &&
+        came(below(worker, 2) ? tstage_queue_peek(worker->object, 0, tuple, width, 0)
+                              : tstage_queue_lease(worker->object, tuple, width, 0, &lease))) {
+        read_stamp(worker->channel, tuple);
         release(tuple);
         tstage_lease_release(lease);
     }
-    return consume(worker->object, worker->channel, WAIT_NS);
+    return consume(worker, WAIT_NS);
 }
 
 /* The feed has one producer at a time, so its ids rise. */
@@ -191,10 +228,8 @@ void *work(void *argument)
 {
     struct worker worker = *(struct worker *)argument;
     tstage_client *own = NULL;
-    if (!worker.client) {
-        must(tstage_connect(NULL, &own));
-        worker.client = own;
-    }
+    if (!worker.client)
+        worker.client = own = connect_patiently();
     if (worker.role == LOCKER)
         must(tstage_mutex_open(worker.client, "mutex", NULL, &worker.object));
     else

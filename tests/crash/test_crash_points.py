@@ -102,7 +102,7 @@ def sweep_notifier(name):
     fired = set()
     with tstage.Broker() as broker:
         for ordinal in itertools.count(1):
-            scene = Scene(broker.socket, f"run-{ordinal}")
+            scene = wake.scene(broker.socket, f"run-{ordinal}")
             point = run(scene, ordinal)
             scene.aftermath()
             if not point:

@@ -21,6 +21,7 @@ unit_tests = {
   'alloc': [],
   'cache': [with_broker],
   'client': [with_broker],
+  'closing': [with_broker, threads_dep],
   'harness': [],
   'leases': [with_broker],
   'regions': [with_broker],
