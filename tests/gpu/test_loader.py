@@ -192,3 +192,36 @@ def test_batches_go_elsewhere_when_the_gpus_node_is_full_and_the_warning_says_so
     (message,) = (str(each.message) for each in caught if "tstage" in str(each.message))
     assert "near the GPU" in message and "that NUMA node has only" in message
     assert copied == []
+
+
+@with_double
+def test_a_shared_loader_pins_with_one_copy_at_most(client):
+    import multiprocessing
+
+    import torch
+
+    from tstage.torch._holdings import holdings_of
+
+    def serve():
+        loader = tstage.torch.DataLoader(Samples(1 << 14), 4, num_workers=1)
+        tstage.torch.share(loader, "train", trainers=3, epochs=1)
+
+    server = multiprocessing.get_context("fork").Process(target=serve)
+    torch.set_num_threads(1)
+    server.start()
+    copied = []
+    with torch_with_a_gpu(copied), warnings.catch_warnings(action="error"):
+        loaders = [
+            iter(tstage.torch.SharedLoader("train", copy=copy, pin_memory=True))
+            for copy in (True, False, False)
+        ]
+        own, shared, same = map(checked, loaders)
+    server.join()
+    assert copied == []
+    assert all(is_pinned(field.data_ptr()) for batch in own + shared for field in batch)
+    own[0][0].fill_(-1)
+    shared[0][0].fill_(-2)
+    assert (own[0][0].max(), same[0][0].max()) == (-1, -2)
+    if not os.path.exists("/sys/devices/system/node/node1"):
+        large = [b.device for b in holdings_of(client).buffers() if b.nbytes == own[0][0].nbytes]
+        assert sorted(large) == ["host"] * 6 + [f"near:gpu:{UUIDS[1]}@0"] * 3

@@ -118,6 +118,7 @@ class Job(Crew):
 
     def _train(self, rank, pipes, seed):
         chance = random.Random(seed)  # the same in all the ranks
+        os.environ["MASTER_PORT"] = self.checkpoint.name
         options = {"shard": (rank, self.ranks), "whole": True, "reconnect": 60}
         train, validation = (SharedLoader(name, **options) for name in LENGTHS)
         saved = self.saved()

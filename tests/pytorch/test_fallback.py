@@ -9,7 +9,7 @@ from support.seccomp import deny
 
 import tstage
 from tstage import _default_client
-from tstage.torch import DataLoader, StatefulDataLoader, shared_collate
+from tstage.torch import DataLoader, SharedLoader, StatefulDataLoader, share, shared_collate
 
 
 def load_in_a_sandbox(pipe, name):
@@ -41,3 +41,19 @@ def test_loaders_fall_back_with_one_warning_that_has_the_cause(no_broker, start_
     (expected, *others), (message,) = start_job(load_in_a_sandbox, name).receive()
     assert others == [expected] * 3
     assert "cannot run here" in message and cause in message
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("memfd_create", "memfd_create"), ("socket", "listen")]
+)
+def test_shared_loaders_cannot_and_give_the_cause(no_broker, start_job, name, cause):
+    def in_a_sandbox(pipe):
+        deny([name], errno.EPERM)
+        for call in (lambda: share([1], "train"), lambda: len(SharedLoader("train", timeout=0))):
+            with pytest.raises(tstage.Unavailable) as raised:
+                call()
+            pipe.send(str(raised.value))
+
+    job = start_job(in_a_sandbox)
+    for message in (job.receive(), job.receive()):
+        assert "cannot run here" in message and cause in message

@@ -166,6 +166,26 @@ def test_a_trainer_may_keep_more_batches_than_fit(use_broker, start_job, copy, s
         kit.assert_filled(batch)
 
 
+def test_pinning_without_an_accelerator_warns_as_torch_does(serve, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    serve([1, 2])
+    with pytest.warns(UserWarning, match="no accelerator is found"):
+        assert list(SharedLoader("train", pin_memory=True)) == [1, 2]
+
+
+def test_a_stream_may_repeat_a_batch_of_an_inner_loader(serve):
+    class Echoing(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for batch in DataLoader(kit.Filled(4, 1 << 17), num_workers=1):
+                yield from [batch] * 2
+
+    serve(DataLoader(Echoing(), batch_size=None))
+    batches = list(SharedLoader("train"))
+    assert [batch[1].item() for batch in batches] == [0, 0, 1, 1, 2, 2, 3, 3]
+    for batch in batches:
+        kit.assert_filled(batch)
+
+
 @pytest.mark.parametrize("trainers", [1, 2], ids=["in an epoch", "before the first"])
 def test_the_death_of_the_loader_is_an_error(serve, trainers):
     server = serve(DataLoader(range(100), num_workers=1), trainers=trainers)
@@ -224,6 +244,7 @@ def test_a_name_is_taken_only_while_its_loader_lives(serve):
         (lambda: share([1], "train", trainers=0), ValueError, "trainers must be"),
         (lambda: share([1], "train", epochs=1.5), ValueError, "epochs must be"),
         (lambda: share([1], "train", patience=-1), ValueError, "patience must be"),
+        (lambda: SharedLoader("train", timeout=-1), ValueError, "timeout must be"),
         (lambda: SharedLoader("train", reconnect=True), ValueError, "reconnect must be"),
         (lambda: SharedLoader("train", reconnect="60"), ValueError, "reconnect must be"),
         (lambda: SharedLoader("train").state_dict(), AttributeError, "needs whole=True"),

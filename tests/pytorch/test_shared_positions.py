@@ -8,6 +8,7 @@ import os
 import random
 import re
 import signal
+import time
 
 import loader_kit as kit
 import pytest
@@ -28,6 +29,8 @@ from support.shell import tstage as command
 
 import tstage
 from tstage.torch import DataLoader, SharedLoader
+from tstage.torch._sharing import plan, protocol
+from tstage.torch._sharing.link import Link
 
 FOR_EVER = float("inf")
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -216,6 +219,63 @@ def test_a_trainer_that_pauses_holds_another_back_until_patience_runs_out(
         assert 0 <= 200 - 8 - 32 - row_of(observer)["made_again"] <= 4
 
 
+def test_a_trainer_that_waits_for_another_loader_to_appear_holds_nobody_back(serve, start_job):
+    def waiter(pipe):
+        batches = iter(whole())
+        pipe.send(next(batches))
+        len(whole("validation"))
+
+    serve(range(50), patience=FOR_EVER)
+    assert start_job(waiter).receive() == 0
+    assert list(whole(timeout=20)) == list(range(50))
+
+
+def test_a_trainer_that_is_stopped_inside_the_shelf_is_waited_for(serve, start_job, observer):
+    def busybody(pipe):
+        link = Link("train", 20)
+        pipe.send("looking")
+        while True:
+            link.shelf.keys()
+
+    def is_stopped_inside():
+        os.kill(job.process.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, job.process.pid, os.WSTOPPED)
+        if any(entry.get("locked_by") for entry in kit.objects(observer, "tstage.share")):
+            return True
+        os.kill(job.process.pid, signal.SIGCONT)
+
+    serve(range(3))
+    batches = iter(whole(timeout=0.8))
+    assert next(batches) == 0
+    inbox = batches._cursor.link()._inbox
+    kit.eventually(lambda: inbox.size() == 3)  # two batches and the end
+    job = start_job(busybody)
+    job.receive()
+    kit.eventually(is_stopped_inside)
+    began = time.monotonic()
+    with pytest.raises(tstage.Timeout, match=str(job.process.pid)):
+        next(batches)
+    assert time.monotonic() - began >= 0.8  # The engine's own least is half a second.
+    job.kill_group()
+    assert list(batches) == [1, 2]
+
+
+def test_a_batch_is_delivered_even_if_the_server_cannot_be_told(serve, monkeypatch):
+    def fail(link, message):
+        if type(message) is protocol.Took:
+            raise tstage.ResourceExhausted("no room for a message")
+
+    serve(range(9))
+    batches = iter(whole())
+    assert next(batches) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(Link, "send", fail)
+        assert next(batches) == 1
+        with pytest.raises(tstage.ResourceExhausted):
+            next(batches)
+    assert list(batches) == list(range(2, 9))
+
+
 def test_a_trainer_far_behind_holds_nobody_back(serve, start_job, observer):
     def leader(pipe):
         batches = iter(whole())
@@ -241,6 +301,17 @@ def test_a_worker_that_fails_is_replaced(serve, observer, fault):
     server.descendants()[0].send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
     assert seen + take(batches) == expected
     assert row_of(observer)["restarts"] >= 1
+
+
+def test_each_epoch_has_its_restarts_though_the_server_has_been_further(serve, observer):
+    server = serve(shuffled(Samples(40), num_workers=1, persistent_workers=True, max_restarts=1))
+    with whole() as earlier:
+        expected = [take(earlier) for _ in range(3)]
+    later = whole()
+    for epoch in expected[:2]:
+        server.descendants()[0].kill()
+        assert take(later) == epoch
+    assert row_of(observer)["restarts"] == 2
 
 
 def test_a_sample_that_kills_every_worker_is_named(serve):
@@ -278,6 +349,42 @@ def test_a_server_that_is_started_again_gives_the_batches_of_an_undisturbed_run(
         server = start(seed, trainers=3)
         seen[-1] += take(batches if seed == 1 else ())
     assert [*seen, take(loader), take(loader)] == expected
+
+
+def test_the_order_after_a_very_long_epoch_is_the_same_on_another_server(serve, monkeypatch):
+    def start():
+        return serve(DataLoader(range(100), shuffle=True, generator=torch.Generator()))
+
+    monkeypatch.setattr(plan, "_MOST_SAMPLES_AHEAD", 10)
+    server, loader = start(), whole(reconnect=30)
+    list(loader)
+    other = copy.copy(loader)
+    expected = torch.cat(list(other))
+    server.kill_group()
+    start()
+    assert torch.cat(list(loader)).equal(expected)
+
+
+def test_a_rank_that_comes_after_a_restart_gets_its_jobs_order(serve, start_job, monkeypatch):
+    def rank(pipe, number):
+        batches = iter(whole(shard=(number, 2), reconnect=30))
+        pipe.send("asked")
+        pipe.recv()
+        pipe.send(indices(take(batches)))
+
+    monkeypatch.setenv("MASTER_PORT", "1")
+    server = serve(shuffled(Samples(40)))
+    first, unlucky = (start_job(rank, number) for number in range(2))
+    results_of(first, unlucky)
+    kit.eventually(lambda: row_of(tstage.connect()).get("made"))
+    unlucky.kill_group()  # as if the server had died just before it told this rank of its place
+    server.kill_group()
+    serve(shuffled(Samples(40)))
+    second = start_job(rank, 1)
+    second.receive()
+    for job in (second, first):
+        job.send()
+    assert sorted(itertools.chain(*results_of(first, second))) == list(range(40))
 
 
 def test_reconnect_outlasts_the_broker_too(no_broker, start_job):
@@ -380,6 +487,19 @@ def test_a_state_that_does_not_fit_the_server_is_an_error(serve, second, text):
     with pytest.raises(ValueError, match=text):
         take(resumed)
     assert len(take(whole())) > 0
+
+
+@pytest.mark.parametrize("origin", [{}, {"torch": b"short"}])
+def test_a_damaged_state_is_an_error_for_that_trainer_alone(serve, origin):
+    serve(shuffled(Samples(8)))
+    loader, resumed = whole(), whole()
+    take(loader, 1)
+    state = loader.state_dict()
+    state["place"]["origin"] = origin
+    resumed.load_state_dict(state)
+    with pytest.raises(ValueError, match="generators cannot be restored"):
+        take(resumed)
+    assert len(take(loader)) == 4
 
 
 def test_a_state_of_another_kind_or_shard_count_is_refused_at_once():

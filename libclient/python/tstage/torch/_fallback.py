@@ -1,4 +1,4 @@
-"""Where no broker can run at all, the loaders do as torch's do."""
+"""Where no broker can run at all, the loaders do as torch's do, and shared ones say why not."""
 
 import contextlib
 import os
@@ -30,6 +30,15 @@ def _try_a_broker_of_our_own() -> str | None:
     except tstage.Error as error:
         return str(error)
     return None
+
+
+def refuse_if_no_broker_can_run() -> None:
+    """For a shared loader that has found no broker. Torch has nothing to take its place."""
+    if cause := _try_a_broker_of_our_own():
+        raise tstage.Unavailable(
+            f"a shared loader needs tstage's broker, and that cannot run here: {cause}. `tstage "
+            "doctor` says what is missing. Until then, give each trainer a DataLoader of its own."
+        ) from None
 
 
 _warned = False

@@ -17,7 +17,7 @@ from typing import Any
 import tstage
 from tstage._packing import Buffer
 from tstage.torch._pinning import Pinning
-from tstage.torch._stacking import NO_MEMORY
+from tstage.torch._stacking import NO_MEMORY, placed
 
 # Estimates of what a buffer and a container take beyond the payload that the status counts.
 _OVERHEAD = 512
@@ -44,8 +44,18 @@ class Holdings:
         self._refuse_until = 0.0
         self._warned = False
 
-    def keep(self, client: tstage.Client, buffer: tstage.Tensor, *, copy: bool = False) -> Buffer:
-        """Return memory with the contents of `buffer` that may be held for ever."""
+    def keep(
+        self,
+        client: tstage.Client,
+        buffer: tstage.Tensor,
+        *,
+        copy: bool = False,
+        device: str | None = None,
+    ) -> Buffer:
+        """Return memory with the contents of `buffer` that may be held for ever.
+
+        A copy is made on `device`, if that has room.
+        """
         if _loans.open:
             _loans.collect_now_and_then()
         while self._dropped:
@@ -57,7 +67,7 @@ class Holdings:
         size = buffer.nbytes + _OVERHEAD
         if self._held + size <= self._allowance or self._extend_allowance(client, size):
             try:
-                kept = buffer.to(buffer.device) if copy else buffer
+                kept = placed(device, lambda on: buffer.to(on or buffer.device)) if copy else buffer
             except NO_MEMORY:
                 pass
             else:

@@ -65,11 +65,15 @@ def will_pin(loader: Any) -> bool:
             f"ignore pin_memory_device='{loader.pin_memory_device}'.",
             stacklevel=2,
         )
+    return can_pin()
+
+
+def can_pin() -> bool:
     if not torch.accelerator.is_available():
         warnings.warn(
             "'pin_memory' argument is set as true but no accelerator is found, "
             "then device pinned memory won't be used.",
-            stacklevel=2,
+            stacklevel=3,
         )
         return False
     return True

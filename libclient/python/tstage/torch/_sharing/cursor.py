@@ -24,7 +24,8 @@ _APPEARANCE_S = 60.0
 _LONG_WAIT_S = 60.0
 
 # All of this process's, so that each can tell its server when its thread has turned to another.
-_cursors: "weakref.WeakSet[Cursor]" = weakref.WeakSet()
+# Unlike a WeakSet, this can be listed while another thread adds to it.
+_cursors: "weakref.WeakValueDictionary[int, Cursor]" = weakref.WeakValueDictionary()
 
 
 def _distributed_job() -> str | None:
@@ -73,7 +74,7 @@ class Cursor:
         self._away = True
         self._secret = secrets.token_hex(4)
         self._thread = threading.get_ident()
-        _cursors.add(self)
+        _cursors[id(self)] = self
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_link": None}
@@ -97,6 +98,7 @@ class Cursor:
         if self._link and self._link.pid != os.getpid():  # It is the parent's.
             self._link, self._asked = None, False
         if self._link is None:
+            self._leave_others()
             timeout = _APPEARANCE_S if self._timeout is None else self._timeout
             self._link = Link(self.name, max(timeout, self._reconnect))
         return self._link
@@ -149,22 +151,27 @@ class Cursor:
 
     def _others(self) -> list["Cursor"]:
         self._thread = threading.get_ident()
-        return [c for c in list(_cursors) if c is not self and c._thread == self._thread]
+        cursors = (reference() for reference in _cursors.valuerefs())
+        return [c for c in cursors if c and c is not self and c._thread == self._thread]
 
-    def next_batch(self, copy: bool) -> list[Buffer] | None:
-        """The buffers of the next batch, or None at the end of the pass."""
-        if self._link is None:
-            raise tstage.FailedPrecondition(f"this SharedLoader({self.name!r}) has been closed")
+    def _leave_others(self) -> None:
+        """This thread may be about to wait here, so nobody should wait for it elsewhere."""
         for other in self._others():
             if not other._away and other._link and other._link.pid == os.getpid():
                 other._away = True
                 with contextlib.suppress(tstage.Error):
                     other._link.send(Away(other._token, os.getpid()))
+
+    def next_batch(self, copy: bool, pin: bool) -> list[Buffer] | None:
+        """The buffers of the next batch, or None at the end of the pass."""
+        if self._link is None:
+            raise tstage.FailedPrecondition(f"this SharedLoader({self.name!r}) has been closed")
+        self._leave_others()
         while True:
             try:
                 self._ask()
                 self._away = False
-                return self._read(self.link(), copy)
+                return self._read(self.link(), copy, pin)
             except Gone as gone:
                 self._find_successor(gone.farewell)
             except tstage.Unavailable:  # The broker has died, and perhaps the server with it.
@@ -190,7 +197,7 @@ class Cursor:
         self._asked, self._secret = False, secrets.token_hex(4)
         former.close()
 
-    def _read(self, link: Link, copy: bool) -> list[Buffer] | None:
+    def _read(self, link: Link, copy: bool, pin: bool) -> list[Buffer] | None:
         began, wait, reason = time.monotonic(), None, ""
         deadline = float("inf") if self._timeout is None else began + self._timeout
         while True:
@@ -207,7 +214,7 @@ class Cursor:
             elif message.serial != self._serial:
                 link.pop()
             elif kind is Ready:
-                if buffers := self._take(link, message, copy):
+                if buffers := self._take(link, message, copy, pin):
                     return buffers
             elif kind is protocol.End:
                 self._note_delivery()
@@ -237,20 +244,35 @@ class Cursor:
         if not self._begun:
             self._begun, self._chosen_epoch = True, None
 
-    def _take(self, link: Link, ready: Ready, copy: bool) -> list[Buffer]:
+    def _fetch(self, link: Link, keys: range, copy: bool, pin: bool) -> list[Buffer]:
+        """The keys are there. The timeout is for another process that is stopped in the map."""
+        shared = [link.shelf.peek(key, timeout=self._timeout)[0] for key in keys]
+        pinning = link.pinning if pin else None
+        if pinning and not copy:
+            pinning = pinning._replace(device=None)  # They stay where the server has put them.
+        keep, device = holdings_of(link.client).keep, pinning and pinning.device
+        buffers = [keep(link.client, buffer, copy=copy, device=device) for buffer in shared]
+        if pinning:
+            for buffer in buffers:
+                pinning.pin(buffer)
+        return buffers
+
+    def _take(self, link: Link, ready: Ready, copy: bool, pin: bool) -> list[Buffer]:
         """Nothing if an interrupted call has taken this step already."""
         place, buffers = self.place, []
         assert place is not None
         if ready.step == place.step:
-            keep = holdings_of(link.client).keep
-            shared = [link.shelf.peek(key, timeout=0)[0] for key in ready.keys]
-            buffers = [keep(link.client, buffer, copy=copy) for buffer in shared]
-            del shared
+            buffers = self._fetch(link, ready.keys, copy, pin)
             self._note_delivery()
             self.earlier = place
             self.place = place._replace(step=place.step + 1, checksum=ready.checksum)
-        link.send(protocol.Took(self._token, ready.step + 1))
-        link.pop()
+        try:
+            link.send(protocol.Took(self._token, ready.step + 1))
+            link.pop()
+        except tstage.Error:
+            # The place is past this batch, so it must be delivered. The next call tries again.
+            if not buffers:
+                raise
         return buffers
 
     def _pass_on(self, link: Link, wait: Wait, held: Held) -> None:

@@ -1,6 +1,7 @@
 """A trainer's connection to one server, through a client of its own."""
 
 import contextlib
+import functools
 import os
 import time
 import weakref
@@ -8,6 +9,7 @@ from typing import Any
 
 import tstage
 from tstage._packing import unpack
+from tstage.torch import _fallback, _pinning
 from tstage.torch._sharing import protocol
 from tstage.torch._sharing.protocol import Farewell
 
@@ -53,6 +55,8 @@ class Link:
             except tstage.Unavailable as error:
                 # A broker that `share` started exits when its last client does.
                 if time.monotonic() >= deadline:
+                    # Only now, since a broker may yet be started outside this process's sandbox.
+                    _fallback.refuse_if_no_broker_can_run()
                     raise tstage.Unavailable(
                         f"no loader is shared as {name!r}: {advice} ({error})"
                     ) from None
@@ -76,6 +80,11 @@ class Link:
             if time.monotonic() >= deadline:
                 return False
             time.sleep(_POLL_S)
+
+    @functools.cached_property
+    def pinning(self) -> _pinning.Pinning | None:
+        """Made at the first batch, because it starts CUDA."""
+        return _pinning.for_this_trainer(self.client)
 
     def join(self, token: str) -> None:
         if not self._joined:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import tstage
 from tstage._packing import unpack
+from tstage.torch import _internals, _pinning
 from tstage.torch._sharing import protocol, state
 from tstage.torch._sharing.cursor import Cursor
 
@@ -16,16 +17,18 @@ from tstage.torch._sharing.cursor import Cursor
 class _Pass(Iterator[Any]):
     """Not a generator, which could not go on after a timeout."""
 
-    def __init__(self, cursor: Cursor, copy: bool, skip: int = 0) -> None:
+    def __init__(self, cursor: Cursor, copy: bool, pin_memory: bool, skip: int = 0) -> None:
         self._cursor, self._copy, self._ended = cursor, copy, False
+        self._pin = pin_memory and _pinning.can_pin()
         cursor.begin_pass(skip)
 
     def __next__(self) -> Any:
-        buffers = None if self._ended else self._cursor.next_batch(self._copy)
+        buffers = None if self._ended else self._cursor.next_batch(self._copy, self._pin)
         if buffers is None:
             self._ended = True
             raise StopIteration
-        return unpack(buffers)
+        batch = unpack(buffers)
+        return _internals.pinned(batch) if self._pin else batch
 
 
 class _Steps:
@@ -51,13 +54,14 @@ class _Steps:
 class _Batches:
     """That loader's dataset. An item is a whole batch, and the first that is read begins a pass."""
 
-    def __init__(self, cursor: Cursor, copy: bool) -> None:
-        self._cursor, self._copy = cursor, copy
+    def __init__(self, cursor: Cursor, copy: bool, pin_memory: bool) -> None:
+        self._cursor, self._copy, self._pin_memory = cursor, copy, pin_memory
         self._next_step: int | None = None
 
     def __getitem__(self, step: int) -> Any:
         if step != self._next_step:
-            self._pass = _Pass(self._cursor, self._copy, skip=step if self._cursor.whole else 0)
+            skip = step if self._cursor.whole else 0
+            self._pass = _Pass(self._cursor, self._copy, self._pin_memory, skip)
         self._next_step = step + 1
         return next(self._pass)
 
@@ -71,6 +75,7 @@ class SharedLoader:
 
     With `shard=(i, n)` it yields batch i of every n and drops an uneven tail. Batches are this
     trainer's own; with `copy=False` they are the memory that all read, and must not be written.
+    With `pin_memory=True` that memory is pinned for the current GPU, with no further copy.
     `timeout` bounds each wait. If it is None, the loader has a minute to appear and then any time.
 
     The trainer joins when it first iterates, and leaves at close(), its collection or the end of
@@ -88,6 +93,7 @@ class SharedLoader:
         timeout: float | None = None,
         whole: bool = False,
         reconnect: float = 0,
+        pin_memory: bool = False,
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"the name must be a str, not {type(name).__name__}")
@@ -97,9 +103,11 @@ class SharedLoader:
             rank = ranks = 0
         if not 0 <= rank < ranks:
             raise tstage.InvalidArgument(f"shard must be (i, n) with 0 <= i < n, not {shard!r}")
+        if timeout is not None:
+            protocol.check_seconds("timeout", timeout)
         protocol.check_seconds("reconnect", reconnect)
         self._cursor = Cursor(name, (rank, ranks), timeout, bool(whole), float(reconnect))
-        self._copy = copy
+        self._copy, self._pin_memory = copy, bool(pin_memory)
         if whole and not hasattr(self, "state_dict"):
             # Not methods of the class, because Lightning saves every loader that has them.
             vars(self)["state_dict"] = functools.partial(state.save, self._cursor)
@@ -122,7 +130,7 @@ class SharedLoader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return _Pass(self._cursor, self._copy)
+        return _Pass(self._cursor, self._copy, self._pin_memory)
 
     def set_epoch(self, epoch: int) -> None:
         """With whole=True, have the next pass be of that epoch. Otherwise this does nothing."""
@@ -134,7 +142,7 @@ class SharedLoader:
     def __getattr__(self, name: str) -> Any:
         """The parts of a stock loader. Properties would keep a subclass from setting them."""
         if name == "dataset":
-            return _Batches(self._cursor, self._copy)
+            return _Batches(self._cursor, self._copy, self._pin_memory)
         if name == "batch_sampler":
             return _Steps(self)
         if name in ("sampler", "prefetch_factor"):

@@ -91,11 +91,9 @@ class Workers:
         self._depth = loader.prefetch_factor or 1
         self.ahead = self._count * self._depth
         self._max_restarts = checked_restarts(getattr(loader, "max_restarts", 0))
-        self._restarts = 0
-        self._owed: list[dict[Batch, _Order]] = [{} for _ in range(self._count)]
+        self._owed: list[dict[Batch, tuple[Plan, _Order]]] = [{} for _ in range(self._count)]
         self._busy_since = [0.0] * self._count
         self._stale = set(range(self._count))  # to be started afresh before their next order
-        self._seed = 0
         loader.check_worker_number_rationality()
         work = Work(_source_of(loader), loader.worker_init_fn, self._count, False)
         context, tally = loader.multiprocessing_context, setting.row.tally
@@ -106,23 +104,24 @@ class Workers:
         return len(self._owed[number]) < (1 if number in self._stale else self._depth)
 
     def make(self, plan: Plan, position: int, batch: Batch) -> None:
-        number, self._seed = position % self._count, plan.seed
+        number = position % self._count
         if number in self._stale:
             self._pool.retire(number)
-            self._start(number)
+            self._start(number, plan)
         if not self._owed[number]:
             self._busy_since[number] = time.monotonic()
-        order = self._owed[number][batch] = _order_for(plan, position)
+        order = _order_for(plan, position)
+        self._owed[number][batch] = plan, order
         self._pool.order(number, order, (number, batch))
 
-    def _start(self, number: int) -> None:
+    def _start(self, number: int, plan: Plan) -> None:
         self._stale.discard(number)
         while True:
             try:
-                self._pool.start(Start(number, self._seed, None, None))
+                self._pool.start(Start(number, plan.seed, None, None))
                 break
             except BrokenPipeError:  # It has died while it was being sent the dataset.
-                self._count_restart(f"DataLoader worker {number} died as it was starting")
+                self._count_restart(plan, f"DataLoader worker {number} died as it was starting")
         self._busy_since[number] = time.monotonic()
 
     def receive(self, timeout: float | None) -> Any:
@@ -141,7 +140,6 @@ class Workers:
 
     def begin_epoch(self) -> None:
         """The foremost trainer has begun one. Only persistent workers last beyond that."""
-        self._restarts = 0
         if not self._loader.persistent_workers:
             self._stale.update(range(self._count))
 
@@ -150,7 +148,8 @@ class Workers:
         owing = [number for number in range(self._count) if self._owed[number]]
         for number in owing:
             worker = self._pool.workers[number]
-            pid, work = worker.process.pid, next(iter(self._owed[number].values())).indices
+            plan, order = next(iter(self._owed[number].values()))
+            pid, work = worker.process.pid, order.indices
             if worker.process.exitcode is not None:
                 cause = (
                     f"DataLoader worker (pid(s) {pid}) exited unexpectedly: worker {number} "
@@ -163,10 +162,10 @@ class Workers:
                 )
             else:
                 continue
-            self._count_restart(cause, worker.last_words())
-            self._start(number)
+            self._count_restart(plan, cause, worker.last_words())
+            self._start(number, plan)
             self._busy_since[number] += START_S
-            for batch, order in self._owed[number].items():
+            for batch, (_, order) in self._owed[number].items():
                 self._pool.order(number, order, (number, batch))
         self._show_slowest(owing)
 
@@ -178,14 +177,14 @@ class Workers:
             cells[_figures.AWAITED_WORKER] = number
             cells[_figures.AWAITED_PID] = self._pool.workers[number].process.pid or 0
 
-    def _count_restart(self, cause: str, last_words: str = "") -> None:
+    def _count_restart(self, plan: Plan, cause: str, last_words: str = "") -> None:
         allowed = self._max_restarts
-        if self._restarts >= allowed:
+        if plan.restarts >= allowed:
             spent = f". The {allowed} restarts that max_restarts allows in an epoch are spent"
             raise RuntimeError(f"{cause}{spent if allowed else ''}\n{last_words}".rstrip())
-        self._restarts += 1
+        plan.restarts += 1
         self._pool.figures.cells[_figures.RESTARTS] += 1
-        message = f"{cause}. Replacing it: restart {self._restarts} of {allowed} in this epoch."
+        message = f"{cause}. Replacing it: restart {plan.restarts} of {allowed} in this epoch."
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def close(self) -> None:

@@ -51,6 +51,15 @@ class Sampling:
         finally:
             self.generators.restore(differences(before, self.generators.capture()))
 
+    def faults_of(self, origin: States) -> list[str]:
+        """One that a trainer brings is from a file, and must not end the server for the others."""
+        try:
+            with self.borrowed(origin):
+                seed_of(0, origin)
+        except Exception as error:
+            return [f"its generators cannot be restored ({type(error).__name__}: {error})"]
+        return []
+
 
 def seed_of(number: int, origin: States) -> int:
     """From the generator that seeds a loader's workers. With the number, it names an epoch."""
@@ -70,6 +79,7 @@ class Plan(Epoch):
         super().__init__(number)
         self.origin, self.seed = origin, seed_of(number, origin)
         self.first = 0  # the earliest position that it remembers
+        self.restarts = 0  # of workers that were making its batches
         self._sampling = sampling
         self._indices: list[Any] = []
         self._checksums = [0]  # before each position, and after the last
@@ -104,6 +114,9 @@ class Plan(Epoch):
                 self._checksums.append(zlib.crc32(checksum, self._checksums[-1]))
                 self._samples += len(drawn) if type(drawn) is list else 1
             self._states = self._sampling.generators.capture()
+        # At a fixed point, so that it is the same in a server whose trainers never came further.
+        if self._ending is None and (self._pass is None or self._samples >= _MOST_SAMPLES_AHEAD):
+            self._ending = self._states
 
     def has(self, position: int) -> bool:
         while position >= self.first + len(self._indices):
@@ -131,10 +144,9 @@ class Plan(Epoch):
 
     def ending(self) -> States:
         """The next epoch's origin. The sampler is run to its end, and is then free for another."""
-        if self._ending is None:
-            while self._pass and self._samples < _MOST_SAMPLES_AHEAD:
-                self._draw(self._pass)
-            self._ending = self._states
+        while self._ending is None:
+            assert self._pass
+            self._draw(self._pass)
         return self._ending
 
     def forget_before(self, position: int) -> None:

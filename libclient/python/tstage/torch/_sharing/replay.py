@@ -96,6 +96,7 @@ class Replay(Supply[Plan]):
 
     def _resume(self, trainer: Trainer, place: Place) -> Seat:
         differences = changes(place.loader, self._sampling.description)
+        differences = differences or self._sampling.faults_of(place.origin)
         if not differences:
             request = trainer.request
             if request.finished:
@@ -120,9 +121,7 @@ class Replay(Supply[Plan]):
     def _join(self, trainer: Trainer, trainers: list[Trainer]) -> Seat:
         """For one that takes what comes. A rank starts at the beginning, with its job if it can."""
         reading = [other for other in trainers if other.in_a_pass]
-        job = (trainer.terms.job, trainer.ranks)
-        peers = [other for other in reading if (other.terms.job, other.ranks) == job]
-        candidates = peers if trainer.ranks > 1 and peers else reading
+        candidates = [other for other in reading if other.is_of_one_job_with(trainer)] or reading
         places = [(other.epoch, other.position) for other in candidates]
         if plans := [(plan, at) for plan, at in places if isinstance(plan, Plan)]:
             plan, position = max(plans, key=lambda place: (place[0].number, place[1]))
@@ -136,16 +135,25 @@ class Replay(Supply[Plan]):
             return Seat(self._after(front))
         return Seat(self._plan(front.number, front.ending()))  # Nobody saw it through.
 
+    def _chosen(self, trainer: Trainer, trainers: list[Trainer]) -> Plan:
+        """For whole passes. A rank takes its job's order, which may be from an earlier server."""
+        chosen = trainer.request.epoch
+        number = self._next_number(-1) if chosen is None else chosen
+        for other in trainers:
+            plan = other.epoch
+            is_peer = trainer.terms.job is not None and other.is_of_one_job_with(trainer)
+            if is_peer and isinstance(plan, Plan) and plan.number == number:
+                return self._plan(number, plan.origin)
+        return self._numbered(number)
+
     def seat(self, trainer: Trainer, trainers: list[Trainer]) -> Seat:
         request = trainer.request
         if request.place:
             seat = self._resume(trainer, request.place)
         elif not trainer.terms.whole:
             seat = self._join(trainer, trainers)
-        elif request.epoch is None:
-            seat = Seat(self._numbered(self._next_number(-1)))
         else:
-            seat = Seat(self._numbered(request.epoch))
+            seat = Seat(self._chosen(trainer, trainers))
 
         plan = seat.epoch
         assert isinstance(plan, Plan)

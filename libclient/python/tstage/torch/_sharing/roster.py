@@ -50,6 +50,9 @@ class Trainer:
         """How many positions ahead it is told of batches. That is two steps at least."""
         return max(LEAD, 2 * self.ranks)
 
+    def is_of_one_job_with(self, other: "Trainer") -> bool:
+        return self.ranks > 1 and (self.terms.job, self.ranks) == (other.terms.job, other.ranks)
+
     def takes(self, position: int) -> bool:
         return position % self.ranks == self.rank
 
@@ -120,12 +123,16 @@ class Roster:
         return {id: chain for away in news if away for id, chain in (away.chains or {}).items()}
 
     def _missing_ranks(self, rank: Trainer) -> int:
-        """The ranks of a job must begin in the same epoch, unless each can say which it wants."""
+        """The ranks of a job must begin in the same epoch.
+
+        With `whole` each can say which it wants. But a server that has been started again may give
+        that number another order than the one that a rank before this has from the last server.
+        """
         terms = rank.terms
-        if rank.ranks == 1 or terms.job is None or terms.whole or rank.request.place:
+        can_say = terms.whole and not terms.reconnects
+        if rank.ranks == 1 or terms.job is None or can_say or rank.request.place:
             return 0
-        peers = (peer for peer in self.by_token.values() if peer.terms.job == terms.job)
-        shards = {peer.rank for peer in peers if peer.ranks == rank.ranks}
+        shards = {peer.rank for peer in self.by_token.values() if peer.is_of_one_job_with(rank)}
         return max(0, terms.job_shards - len(shards))
 
     def admit(self) -> None:

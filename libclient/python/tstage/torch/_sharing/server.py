@@ -12,7 +12,7 @@ import torch.utils.data
 
 import tstage
 from tstage._default_client import connect_where_others_look
-from tstage.torch import _internals
+from tstage.torch import _fallback, _internals
 from tstage.torch._loader import DataLoader
 from tstage.torch._sharing import protocol
 from tstage.torch._sharing.protocol import Ask, Away, Begin, Left, Took
@@ -95,7 +95,8 @@ class _Server:
 
             self._roster.admit()
             trainers = self._roster.admitted
-            for trainer in trainers:
+            # Those that know their place go first, since the others may have to follow them.
+            for trainer in sorted(trainers, key=lambda trainer: trainer.request.place is None):
                 if trainer.waiting:
                     self._seat(trainer, trainers)
             for trainer in trainers:
@@ -230,6 +231,14 @@ class _Server:
         self._supply.close()
 
 
+def _connect() -> tstage.Client:
+    try:
+        return tstage.connect(timeout=0)
+    except tstage.Unavailable:
+        _fallback.refuse_if_no_broker_can_run()
+        return connect_where_others_look()
+
+
 def _check_count(what: str, count: object) -> None:
     if not isinstance(count, numbers.Integral) or count < 1:
         raise tstage.InvalidArgument(f"{what} must be an integer of 1 or more, not {count!r}")
@@ -262,7 +271,7 @@ def share(
         )
 
     with (
-        connect_where_others_look() as client,
+        _connect() as client,
         contextlib.closing(_Server(client, loader, name, trainers, epochs, patience)) as server,
     ):
         try:

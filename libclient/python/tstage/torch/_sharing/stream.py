@@ -164,9 +164,9 @@ class Stream(Supply[_Round]):
     def _received(self) -> dict[int, tstage.Tensor]:
         """By address, the buffers that can go on the shelf as they came from the workers.
 
-        Only if the batch comes straight from our own loader: other code might write to it later.
+        Only if the batch comes straight from our own workers: other code might write to it later.
         """
-        if type(self._loader) is not DataLoader:
+        if type(self._loader) is not DataLoader or not self._loader.num_workers:
             return {}
         return {
             torch.frombuffer(memoryview(buffer), dtype=torch.uint8).data_ptr(): buffer
