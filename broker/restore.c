@@ -210,6 +210,7 @@ static bool take_over_clients(struct container *container)
         if (!member)
             return false;
         member->pid = pid_in(shared);
+        member->evictions_offered = 1; /* the last broker may have died with an offer open */
         memset(member->opened, 0xff, sizeof(member->opened));
         container->inherited_members++;
     }

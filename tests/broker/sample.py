@@ -64,6 +64,36 @@ def stage(client):
     return feed, readers, lock, scratch, client.queue("ephemeral", PAIR, ephemeral=True)
 
 
+def stage_shared_state(client):
+    """What format 1 did not have. Returns what has to stay held."""
+    cache = client.cache("cache", PAIR, memory_limit=MIB)
+    for key in range(300):
+        cache.put(key, [key, -key])
+    cache.put("large", [numpy.full(2000, 7), 8])
+    cache.put(b"dropped", [numpy.full(2000, 9), 10])
+    pinned = cache.get(b"dropped")
+    cache.discard(b"dropped")
+    cache.discard(0)
+    cache.get(0)
+
+    snapshot = client.snapshot("snapshot", keep=2)
+    snapshot.publish({"step": 1, "weights": numpy.zeros(3)})
+    viewed = snapshot.latest(copy=False)
+    for step in (5, 9):
+        snapshot.publish({"step": step, "weights": bytes([step]) * 5000}, version=step)
+
+    # Two blocks of records. Job 0 is done, 1 has been given back, and 2 is out for the second time.
+    jobs = client.queue("jobs", ["int64"])
+    for number in range(20):
+        jobs.put([number])
+    leases = [jobs.lease() for _ in range(18)]
+    leases[0].ack()
+    leases[2].release()
+    leases[2] = jobs.lease()
+    leases[1].release()
+    return cache, pinned, viewed, leases
+
+
 def die_unreaped(daemon, client):
     """Leaves a put that is to be undone, a get that is to be completed, and a sleeper."""
     endings = {"queue.staged": "queue-put 999", "queue.half-counted": "queue-get", "": ""}
@@ -110,7 +140,7 @@ def main():
         undo.callback(daemon.kill)
         assert daemon.ask(Ask.CREATE_CONTAINER, "sample", quota=64 * MIB).status == Status.OK
         client = daemon.connect("sample")
-        _held = stage(client)
+        _held = stage(client), stage_shared_state(client)
         die_unreaped(daemon, client)
         archive(store)
         print(sample_for(store))

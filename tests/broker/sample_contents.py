@@ -7,7 +7,7 @@ import tarfile
 import pytest
 from support.pages import MIB
 from support.processes import PATIENCE
-from support.tables import drain, names, plain, reader_of, until_memory_returns
+from support.tables import drain, first, names, plain, reader_of, status_of, until_memory_returns
 
 import tstage
 
@@ -15,6 +15,7 @@ from .sample import PAIR
 from .support import assert_works, overwrite
 
 LASTING = ["feed", "finished", "map", "mutex", "queue", "unordered", "weights"]
+SHARED_STATE = ["cache", "jobs", "snapshot"]
 
 
 @functools.cache
@@ -37,6 +38,33 @@ def unpack(archive, store):
     return store
 
 
+def take_shared_state(client):
+    """Asserts what stage_shared_state() has left, once its client is dead, and removes it."""
+    client.check(timeout=PATIENCE)
+    entry = status_of(client, "cache")
+    assert (entry["size"], entry["hits"], entry["misses"]) == (300, 1, 1)
+    cache = client.cache("cache", PAIR, memory_limit=MIB)
+    assert [plain(cache.get(key)) for key in range(1, 300)] == [[n, -n] for n in range(1, 300)]
+    assert plain(cache.get("large")) == [[7] * 2000, 8]
+    assert 0 not in cache and b"dropped" not in cache
+    assert cache.put(0, [1, 2]) and plain(cache.get(0)) == [1, 2]
+
+    snapshot = client.snapshot("snapshot", keep=2)
+    assert snapshot.versions() == [5, 9]
+    for step in (5, 9):
+        assert snapshot.get(step) == {"step": step, "weights": bytes([step]) * 5000}
+    assert snapshot.publish(None) == 10
+
+    jobs, attempts = client.queue("jobs", ["int64"]), []
+    while jobs.size():
+        with jobs.lease(timeout=0) as job:
+            attempts.append((first(job.values), job.attempt))
+    assert attempts == [(1, 2), (2, 3), *((n, 2) for n in range(3, 18)), (18, 1), (19, 1)]
+    client.check(timeout=PATIENCE)
+    for name in SHARED_STATE:
+        client.remove(name)
+
+
 def assert_gives_back_every_value(client):
     client.check(timeout=PATIENCE)
     assert names(client) == LASTING
@@ -44,7 +72,10 @@ def assert_gives_back_every_value(client):
     # Three rings. The dead took 10 for good, and their put of 999 is undone.
     queue = client.queue("queue", PAIR, capacity=2000)
     assert queue.size() == 789
-    assert [plain(queue.get(timeout=0)) for _ in range(789)] == [[n, -n] for n in range(11, 800)]
+    queue.lease(timeout=0).release()
+    with queue.lease(timeout=0) as job:
+        assert (plain(job.values), job.attempt) == ([11, -11], 2)
+    assert [plain(queue.get(timeout=0)) for _ in range(788)] == [[n, -n] for n in range(12, 800)]
 
     ordered = client.map("map", PAIR, ordered=True)
     assert (ordered.size(), ordered.incomplete_size()) == (7, 1)
@@ -74,7 +105,7 @@ def assert_gives_back_every_value(client):
     feed.put([5, 6])
     assert plain(reader.get_next(timeout=0)) == [5, 6]
 
-    del values
+    del values, job
     client.remove("weights")
     until_memory_returns(client)
     assert_works(client)

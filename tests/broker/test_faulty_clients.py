@@ -16,7 +16,9 @@ from support.tables import filled, first, plain, reader_of, until_waiting
 import tstage
 
 from .support import assert_works, region_files
-from .wire import REQUEST, Ask, Status, Wire, request
+from .wire import ASK_EVICT, REQUEST, Ask, Status, Wire, request
+
+UNIT, POOL_LARGE, POOL_CACHE = 256, 4, 8
 
 
 @contextlib.contextmanager
@@ -91,6 +93,32 @@ def test_requests_with_wild_numbers_are_refused(daemon, neighbour):
             assert reply.status in (Status.NOT_FOUND, Status.INVALID_ARGUMENT) and reply.error
 
 
+def test_a_client_evicts_only_once_for_each_refusal_that_offered_it(daemons):
+    daemon = daemons("--max-memory", "32M").start()
+    client = daemon.connect("neighbour")
+    cache = client.cache("cache", ["uint8"])
+    while cache.put(cache.size(), [numpy.zeros(MIB // 4, "uint8")]):
+        pass
+    with Wire(daemon.socket) as wire:
+        wire.ask(Ask.ATTACH, "job")
+
+        def evicts():
+            before = cache.size()
+            reply = wire.ask(ASK_EVICT, units=12 * MIB // UNIT, pool=POOL_LARGE)
+            assert (reply.status == Status.OK) == (cache.size() < before)
+            return reply.status == Status.OK
+
+        def is_offered_eviction(pool):
+            reply = wire.ask(Ask.GROW, units=24 * MIB // UNIT, pool=pool, regions_seen=1)
+            assert reply.status == Status.RESOURCE_EXHAUSTED
+            return reply.bytes > 0
+
+        assert not evicts()
+        assert not is_offered_eviction(POOL_CACHE) and not evicts()
+        assert is_offered_eviction(POOL_LARGE) and evicts()
+        assert not evicts()
+
+
 def test_a_client_that_never_reads_delays_nobody_and_is_sent_few_descriptors(daemon, neighbour):
     with Wire(daemon.socket) as wire:
         wire.ask(Ask.ATTACH, "job")
@@ -151,12 +179,16 @@ def furnish(client):
     """Something of every kind, with contents."""
     table, queue = client.map("map", ["int64", "int64"]), client.queue("queue", ["int64"])
     feed = client.feed("feed", ["int64"], capacity=64)
+    cache, snapshot = client.cache("cache", ["int64"]), client.snapshot("snapshot", keep=3)
     held = [reader_of(feed), client.mutex("turn").lock(), client.variable("weights", 9, "int64")]
     for key in range(40):
         table.put(key, [filled(client, key, 1 + 997 * key)], indices=[key % 2])
         queue.put([key])
         feed.put([key])
-    return held
+        cache.put(key, [numpy.full(1 + 97 * key, key)])
+        snapshot.publish(key)
+    queue.lease().release()
+    return *held, cache.get(1), cache.discard(1), queue.lease(), queue.lease()
 
 
 @contextlib.contextmanager
@@ -192,10 +224,12 @@ def test_a_region_of_random_bytes_is_data_loss_for_its_container_alone(
     with daemon.connect() as client, raw_regions(daemon) as regions:
         idle, queue = client.queue("idle", ["int64"]), client.queue("queue")
         sleepers = [in_thread(idle.get), in_thread(client.mutex("turn").lock)]
-        until_waiting(client, "idle")
+        watcher = in_thread(tstage.wait, [idle])
+        until_waiting(client, "idle", 2)
         until_waiting(client, "turn")
         regions[region][:] = random.Random(region).randbytes(len(regions[region]))
         assert daemon.container()["damaged"]
+        assert watcher.result(PATIENCE) == [idle]
         for call in (*sleepers, in_thread(queue.put, [1]), in_thread(client.check)):
             with pytest.raises(tstage.DataLoss):
                 call.result(PATIENCE)

@@ -17,13 +17,20 @@ from support.tables import names, plain, status_of
 
 import tstage
 
-from .sample import SAMPLES, sample_for
-from .sample_contents import LASTING, assert_gives_back_every_value, unpack
+from .sample import SAMPLES, sample_for, stage_shared_state
+from .sample_contents import (
+    LASTING,
+    SHARED_STATE,
+    assert_gives_back_every_value,
+    take_shared_state,
+    unpack,
+)
 from .support import assert_works, fingerprint, region_files
 from .wire import Ask, Status
 
 MAKERS_SLOT = 1
 *OLDER, CURRENT = sorted(SAMPLES.glob("format-*.tar.xz"))
+FIRST = OLDER[0]
 
 
 def samples(*paths):
@@ -56,19 +63,38 @@ def test_a_sample_gives_back_every_value(archive, store, daemons):
     terms = daemon.container("sample")
     assert (terms["quota"], terms["group"], terms["device"]) == (64 * MIB, None, "host")
     assert (terms["clients_died"], terms["tuples_lost"]) == (4, 1)
-    assert_gives_back_every_value(daemon.connect("sample"))
+    client = daemon.connect("sample")
+    if archive != FIRST:
+        take_shared_state(client)
+    assert_gives_back_every_value(client)
     assert len(versions(store)) == 1 and sample_for(store) == CURRENT
+
+
+def test_a_container_of_the_first_format_takes_the_later_kinds(store, daemons, peer):
+    def stage():
+        _held = stage_shared_state(daemon.connect("sample"))
+        yield
+
+    daemon = daemons("--hugetlbfs", unpack(FIRST, store)).start()
+    maker = peer(stage)
+    maker.result()
+    daemon.kill()
+    maker.kill()
+    client = daemon.start().connect("sample")
+    take_shared_state(client)
+    assert_gives_back_every_value(client)
 
 
 def test_a_samples_live_client_keeps_what_it_held_until_it_ends(store, daemons):
     with makers_presence(unpack(CURRENT, store)):
         client = daemons("--hugetlbfs", store).start().connect("sample")
         client.check(timeout=PATIENCE)
-        assert names(client) == sorted([*LASTING, "ephemeral", "scratch"])
+        assert names(client) == sorted([*LASTING, *SHARED_STATE, "ephemeral", "scratch"])
         maker = client.status()["clients"][0]["id"]
         assert status_of(client, "mutex")["holder"] == maker
         assert status_of(client, "map")["waiters"] == []
         assert plain([client.variable("scratch")]) == [[7, 7]]
+        assert [lease["client"] for lease in status_of(client, "jobs")["leases"]] == [maker] * 16
         feed = status_of(client, "feed")
         assert feed["producers"] == [maker]
         assert feed["readers"] == [
@@ -76,6 +102,7 @@ def test_a_samples_live_client_keeps_what_it_held_until_it_ends(store, daemons):
             {"client": maker, "shard": [1, 2], "backlog": 2, "skipped": 0},
         ]
     assert client.mutex("mutex").lock(timeout=PATIENCE).owner_died
+    take_shared_state(client)
     assert names(client) == LASTING
     assert_works(client)
 
@@ -105,5 +132,8 @@ def test_files_of_an_older_release_are_untouched_until_its_clients_have_left(
         assert_works(daemon.start().connect("neighbour"))
     if then == "wait":
         until(lambda: not daemon.container("sample")["outdated"])
-    assert_gives_back_every_value(daemon.connect("sample"))
+    client = daemon.connect("sample")
+    if archive != FIRST:
+        take_shared_state(client)
+    assert_gives_back_every_value(client)
     assert not unfinished.exists()

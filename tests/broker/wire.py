@@ -40,6 +40,7 @@ class Ask(enum.IntEnum):
     DESTROY = 9
 
 
+ASK_EVICT = 11
 TELL_CLOSED = 12
 
 
