@@ -1,11 +1,14 @@
 """A real SIGSTOP inside updates and checks. The others go on, or are told who is in the way."""
 
+import contextlib
 import itertools
 
 import pytest
-from crash_scene import DTYPES, CacheScene, Scene, stamp, values
+from crash_scenarios import WATCHERS
+from crash_scene import DTYPES, CacheScene, Scene, report_of, stamp, values, waiters
 from support.pages import MIB
-from support.processes import until
+from support.processes import PATIENCE, in_thread, until
+from support.shell import NOBODY, needs_root, run
 from support.tables import bytes_in_use, until_memory_returns
 
 import tstage
@@ -100,3 +103,68 @@ def test_a_lease_outlasts_its_destroyed_queue(broker, ending):
         scene.act(["queue-put 3", "lease", "lease-ack", "queue-put 4"])
         scene.client.check()
     assert scene.aftermath()["queue"] == [4]
+
+
+def test_a_stopped_filler_holds_up_no_newcomer_that_expects_the_same_contents(broker):
+    scene = CacheScene(broker.socket, "job")
+    scene.act(["cache-bind 1", "cache-put 1"])
+    with scene.stopped_actor(["cache-put 2"], "update.locked") as pid:
+        assert pid
+        assert scene.show("cache-bind 1", "cache-show") == [1]
+    assert scene.aftermath()["cache"] == [1, 2]
+
+
+def test_a_stopped_filler_is_named_when_its_cache_cannot_give_way():
+    with tstage.Broker(max_memory=24 * MIB) as broker:
+        scene = CacheScene(broker.socket, "job")
+        scene.act([f"cache-put-huge {number}" for number in range(6)])
+        with (
+            scene.stopped_actor(["cache-discard 1"], "update.locked") as pid,
+            pytest.raises(
+                tstage.ResourceExhausted, match=rf"\(pid {pid}\) is stopped in .* cache 'cache'"
+            ),
+        ):
+            scene.client.empty(17 * MIB, "uint8")
+        assert scene.client.empty(17 * MIB, "uint8", timeout=PATIENCE).nbytes == 17 * MIB
+
+
+@needs_root
+def test_a_reader_in_another_users_container_is_not_named():
+    with tstage.Broker(max_memory=24 * MIB) as broker:
+        run("tstage", "create", "container", "job", f"--owner={NOBODY}", "--socket", broker.socket)
+        scene = CacheScene(broker.socket, "job")
+        fill = [f"cache-put-huge {number}" for number in range(6)]
+        with (
+            scene.stopped_actor([*fill, "cache-get 1", "stop"]) as pid,
+            pytest.raises(tstage.ResourceExhausted, match="another user keeps a cache") as refusal,
+        ):
+            broker.connect().empty(17 * MIB, "uint8")
+        assert f"pid {pid}" not in str(refusal.value) and "'cache'" not in str(refusal.value)
+
+
+def test_a_stopped_consumer_hides_only_its_queue_from_wait_sets_and_only_until_it_goes_on(broker):
+    scene = Scene(broker.socket, "job")
+    scene.map.put(1, values(1))
+    for number in (1, 2):
+        scene.queue.put(values(number))
+    with contextlib.ExitStack() as running:
+        with scene.stopped_actor(["queue-get"], "update.locked"):
+            asleep = [running.enter_context(scene.actor([way])) for way in WATCHERS]
+            assert tstage.wait([scene.queue, scene.map], timeout=PATIENCE) == [scene.map]
+            until(lambda: [each["for"] for each in waiters(scene.client)] == ["tuple", "tuple"])
+        assert all(report_of(each).done for each in asleep)
+    assert scene.aftermath()["queue"] == [2]
+
+
+def test_an_acknowledgement_waits_for_a_stopped_consumer_even_after_a_close(broker):
+    scene = Scene(broker.socket, "job")
+    for number in (1, 2):
+        scene.queue.put(values(number))
+    with broker.connect(container="job") as closed:
+        job = closed.queue("queue").lease()
+    with scene.stopped_actor(["queue-get"], "update.locked"):
+        acknowledging = in_thread(job.ack)
+        until(lambda: waiters(scene.client) or acknowledging.done())
+    acknowledging.result(PATIENCE)
+    del job
+    assert scene.aftermath()["queue"] == []

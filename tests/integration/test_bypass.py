@@ -1,4 +1,4 @@
-"""Warm hand-offs involve neither the kernel, malloc nor the broker."""
+"""Warm calls of every kind involve neither the kernel, malloc nor the broker."""
 
 import os
 import signal

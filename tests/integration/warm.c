@@ -16,7 +16,7 @@
 
 static const struct tstage_spec any_shape = {TSTAGE_INT64, -1, {0}};
 static tstage_client *client;
-static tstage_object *there, *back, *map, *feed, *mutex;
+static tstage_object *there, *back, *map, *feed, *mutex, *jobs, *cache, *snapshot;
 static tstage_iterator *reader;
 static long mallocs;
 
@@ -53,6 +53,36 @@ static void expect(tstage_tensor *tensor, int64_t value)
     tstage_tensor_release(tensor);
 }
 
+static void share_state(int64_t value)
+{
+    tstage_tensor *sent[] = {holding(value), holding(value)}, *got[3];
+    tstage_lease *lease;
+    int64_t key = value % WINDOW;
+    bool found;
+    must(tstage_queue_put(jobs, &sent[0], 1, TSTAGE_FOREVER));
+    must(tstage_snapshot_publish(snapshot, NULL, &sent[1], 1, TSTAGE_FOREVER));
+    must(tstage_queue_lease(jobs, &got[0], 1, TSTAGE_FOREVER, &lease));
+    must(tstage_snapshot_latest(snapshot, 0, NULL, &got[1], 1, TSTAGE_FOREVER));
+    must(tstage_cache_get(cache, &key, sizeof(key), &got[2], 1, &found));
+    must(tstage_lease_ack(&lease, TSTAGE_FOREVER));
+    if (!found)
+        _exit(EXIT_FAILURE);
+    for (int part = 0; part < 2; part++) {
+        tstage_tensor_release(sent[part]);
+        expect(got[part], value);
+    }
+    expect(got[2], key);
+}
+
+static void fill_cache(void)
+{
+    for (int64_t key = 0; key < WINDOW; key++) {
+        tstage_tensor *value = holding(key);
+        must(tstage_cache_put(cache, &key, sizeof(key), &value, 1, TSTAGE_FOREVER, NULL));
+        tstage_tensor_release(value);
+    }
+}
+
 static void alone(int64_t count)
 {
     for (int64_t i = 0; i < count; i++) {
@@ -70,6 +100,7 @@ static void alone(int64_t count)
             tstage_tensor_release(sent[part]);
             expect(got[part], i);
         }
+        share_state(i);
     }
 }
 
@@ -115,11 +146,16 @@ int main(int argc, char **argv)
     must(tstage_queue_open(client, "back", &opts, &back));
     must(tstage_map_open(client, "map", &opts, &map));
     must(tstage_feed_open(client, "feed", &opts, &feed));
+    must(tstage_queue_open(client, "jobs", &opts, &jobs));
+    must(tstage_cache_open(client, "cache", &opts, &cache));
+    must(tstage_snapshot_open(client, "snapshot", &opts, &snapshot));
     must(tstage_mutex_open(client, "mutex", NULL, &mutex));
     must(tstage_iterator_create(client, &any_shape, 1, &reader));
     must(tstage_iterator_make(reader, feed, 0, 1, TSTAGE_FOREVER));
 
     void (*hand_off)(int64_t) = partner < 0 ? alone : partner == 0 ? echo : call_out;
+    if (partner < 0)
+        fill_cache();
     hand_off(WINDOW);
     if (partner != 0 &&
         (dprintf(STDOUT_FILENO, "warm\n") < 0 || read(STDIN_FILENO, &(char){0}, 1) < 0))

@@ -1,6 +1,8 @@
 /* Caches, through the public library. */
 #include "with_broker.h"
 
+#include <shm/cache.h>
+
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -310,6 +312,29 @@ static void other_contents_replace_a_cache_only_if_nobody_is_bound_to_it(void)
     check_and_disconnect();
 }
 
+static void the_check_finds_a_claim_whose_client_is_gone(void)
+{
+    struct shm_op *op = container_new(2 * MIB);
+    struct shm_handle cache;
+    container_list(op,
+                   &(struct shm_definition){.kind = TSTAGE_CACHE,
+                                            .name = "c",
+                                            .device = "host",
+                                            .component_count = 1,
+                                            .components = {scalar_spec}},
+                   &cache);
+    struct shm_key key = shm_key_of("key", 3);
+    struct shm_entry_view entry;
+    struct shm_pin pin;
+    for (uint32_t claimant = TEST_CLIENT; claimant <= TEST_CLIENT + 1; claimant++) {
+        op->space->client = claimant;
+        REQUIRE(shm_cache_get_or_claim(op, &cache, &key, true, &entry, &pin) == SHM_OK);
+        op->space->client = TEST_CLIENT;
+        bool is_found = strstr(container_check(op).text, "a client that is gone");
+        CU_ASSERT(is_found == (claimant != TEST_CLIENT));
+    }
+}
+
 const struct test_case test_cases[] = {
     CASE(a_cache_agrees_with_a_model_while_tensors_are_held),
     CASE(keys_of_any_length_up_to_the_limit_are_distinct),
@@ -319,5 +344,6 @@ const struct test_case test_cases[] = {
     CASE(a_held_tensor_outlives_a_clear_an_eviction_and_a_destroy),
     CASE(a_second_maker_waits_for_the_first_unless_that_gives_up),
     CASE(other_contents_replace_a_cache_only_if_nobody_is_bound_to_it),
+    CASE(the_check_finds_a_claim_whose_client_is_gone),
     {0},
 };
