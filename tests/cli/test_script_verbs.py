@@ -55,6 +55,37 @@ def test_created_queue_is_the_one_that_python_defines(client):
         queue.get()
 
 
+def test_created_cache_and_snapshot_are_those_that_python_defines(client):
+    tstage("create", "cache", "c", "int64:-1", "--memory-limit=1M")
+    tstage("create", "snapshot", "s", "--keep=2")
+    cache = client.cache("c", ["int64"], shapes=[(-1,)], memory_limit="1M")
+    snapshot = client.snapshot("s", keep=2)
+    assert cache.put("key", [np.arange(3)]) and snapshot.publish(np.arange(4)) == 1
+    (entry,), (_, version) = cache.get("key"), snapshot.latest(copy=False)
+    assert "is a cache, not a snapshot" in tstage("rm", "snapshot", "c", status=5).stderr
+    tstage("rm", "cache", "c")
+    tstage("rm", "snapshot", "s")
+    for call in (lambda: cache.get("key"), snapshot.latest):
+        with pytest.raises(library.NotFound):
+            call()
+    assert (np.asarray(entry).tolist(), version.tolist()) == ([0, 1, 2], [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("cache x", "needs a TYPE"),
+        ("cache x int8 --capacity=1", "does not apply to a cache"),
+        ("snapshot x --keep=0", "1 version or more"),
+        ("snapshot x --keep=257", "256"),
+        ("snapshot x --memory-limit=1M", "does not apply to a snapshot"),
+    ],
+)
+def test_create_refuses_a_bad_cache_or_snapshot(words, reason):
+    assert reason in tstage("create", *words.split(), status=2).stderr
+    assert objects() == {}
+
+
 def test_another_definition_exits_with_5_and_shows_both():
     tstage("create", "queue", "q", "uint8")
     message = tstage("create", "queue", "q", "int32", status=5).stderr
@@ -70,6 +101,7 @@ def test_another_definition_exits_with_5_and_shows_both():
         ("map x int8", "--capacity", "0", "8"),
         ("snapshot x", "--keep", "1", "2"),
         ("queue x int8", "--memory-limit", "0", "1K"),
+        ("cache x int8", "--memory-limit", "0", "1K"),
         ("variable x int8:", "--colocation", "strict", "warn"),
         ("mutex x", "--colocation", "strict", "warn"),
         ("container x", "--quota", "0", "1G"),

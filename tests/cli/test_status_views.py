@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 import unicodedata
 from collections import Counter
 
@@ -13,6 +14,8 @@ import pytest
 from support.build import built
 from support.processes import until
 from support.shell import document, needs, objects, run, tstage
+
+from tstage import Broker
 
 pytestmark = pytest.mark.usefixtures("served")
 
@@ -89,6 +92,84 @@ def test_status_shows_fill_pages_and_who_holds_memory_and_locks(client):
     assert_row(page, "weights", "float32:10x784", "31K", "no")
     assert_row(page, me, r"\S+", "3M", r"\S+s", "host", r"\d[\d,-]*")
     assert re.search(r"mapped in (4K|16K|64K|2M) \w+ pages on ", page)
+
+
+def fill_with_shared_state(client):
+    cache = client.cache("samples", ["uint8"], memory_limit="10K")
+    stored = [cache.put(key, [np.zeros(3000, "uint8")]) for key in range(4)]
+    assert stored == [cache.get(key) is not None for key in range(4)] == [True] * 3 + [False]
+    client.cache("unread", ["uint8"])
+    policy = client.snapshot("policy", keep=3)
+    for version in (7, 2**62 + 1):
+        policy.publish(np.zeros(1 << 20, "uint8"), version=version)
+    client.snapshot("unpublished")
+    jobs = client.queue("jobs", ["uint8"], capacity=5)
+    for _ in range(3):
+        jobs.put([np.zeros(4, "uint8")])
+    jobs.lease().release()
+    return jobs.lease(), jobs.lease()
+
+
+@pytest.mark.parametrize("words", ["status", "top --count=1 --interval=50ms"])
+def test_caches_snapshots_and_leases_have_rows(client, words):
+    began = time.monotonic()
+    _held = fill_with_shared_state(client)
+    page = tstage(*words.split()).stdout
+    assert_row(page, "samples", "3", r"9(\.\d)?K/10K", "0", "-", r"75\.0%", "full")
+    assert_row(page, "unread", "0", "0B", "0", "-", "-", "open")
+    assert_row(page, "policy", str(2**62 + 1), "2/3", r"2(\.0)?M")
+    assert_row(page, "unpublished", "-", "0/1", "0B")
+    assert_row(page, "jobs", "queue", "3/5", "12B", "0", "0", "neither")
+    leases = re.findall(rf"^\S+\[{os.getpid()}\] +jobs +([\d.]+)s +(\d)$", page, re.M)
+    assert sorted(attempt for _, attempt in leases) == ["1", "2"]
+    assert all(0 < float(since) < time.monotonic() - began + 1 for since, _ in leases)
+
+
+def test_running_cache_shows_its_present_hit_rate_beside_that_of_all_time(client, python):
+    cache = client.cache("samples", ["uint8"])
+    for _ in range(10000):
+        cache.get(1)
+    cache.put(1, [np.zeros(8, "uint8")])
+    python("k = c.cache('samples')\nwhile True: k.get(1); time.sleep(0.01)")
+    until(lambda: objects()["samples"]["hits"])
+    page = tstage("status").stdout
+    assert_row(page, "samples", "1", r"\d+B", r"[1-9][\d.]*", r"100\.0%", r"\d\d?\.\d%", "open")
+
+
+def test_cache_that_gave_way_shows_how_many_entries_it_lost(monkeypatch):
+    with Broker(max_memory="32M") as broker, broker.connect() as client:
+        monkeypatch.setenv("TSTAGE_SOCKET", str(broker.socket))
+        cache = client.cache("samples", ["uint8"])
+        while cache.put(count := cache.size(), [np.zeros(1 << 18, "uint8")]):
+            pass
+        client.empty(9 << 20, "uint8")
+        lost = count - cache.size()
+        row = "samples", str(cache.size()), r"\S+M", "0", "-", "-", f"full, {lost} evicted"
+        assert_row(tstage("status").stdout, *row)
+        assert samples()["tstage_cache_evicted_total", "samples"] == lost > 0
+
+
+def test_metrics_carry_the_figures_of_caches_snapshots_and_leases(client):
+    began = time.monotonic()
+    _held = fill_with_shared_state(client)
+    found = samples()
+    assert (
+        found.items()
+        >= {
+            ("tstage_table_tuples", "samples"): 3,
+            ("tstage_cache_hits_total", "samples"): 3,
+            ("tstage_cache_misses_total", "samples"): 1,
+            ("tstage_cache_full", "samples"): 1,
+            ("tstage_cache_full", "unread"): 0,
+            ("tstage_container_cached_bytes", None): objects()["samples"]["bytes"],
+            ("tstage_table_tuples", "policy"): 2,
+            ("tstage_snapshot_version", "unpublished"): 0,
+            ("tstage_queue_leases", "jobs"): 2,
+        }.items()
+    )
+    assert found["tstage_object_bytes", "samples"] > 9000
+    assert found["tstage_snapshot_version", "policy"] == pytest.approx(2**62)
+    assert 0 < found["tstage_queue_longest_lease_seconds", "jobs"] < time.monotonic() - began + 1
 
 
 def test_json_is_the_document_that_clients_get(client):
@@ -195,7 +276,7 @@ def test_gpu_memory_is_shown_by_device(monkeypatch, tmp_path):
 
 @needs("promtool")
 def test_promtool_accepts_the_metrics(client):
-    _held = fill_with_every_kind(client)
+    _held = fill_with_every_kind(client), fill_with_shared_state(client)
     for name in ODD_NAMES:
         tstage("create", "--quota=1G", "--", "container", name)
         tstage("create", f"--container={name}", "--", "queue", name, "uint8")
