@@ -2,6 +2,8 @@
 #include "departure.h"
 #include "log.h"
 
+#include <platform/linux.h>
+
 #include <errno.h>
 #include <signal.h>
 #include <string.h>
@@ -35,6 +37,21 @@ static void take_signal(struct watch *watch)
         watch->loop->stopping = true;
 }
 
+static void stop(struct watch *watch)
+{
+    watch->loop->stopping = true;
+}
+
+/* A starter that has given up root may not signal us, even by dying, so its pidfd is watched too.
+ */
+static bool watch_starter(struct signals *signals, struct broker *broker)
+{
+    if (prctl(PR_SET_PDEATHSIG, PARENT_CHANGED) < 0)
+        return give_up("cannot watch the process that started the broker: %s", strerror(errno));
+    watch_start(&broker->loop, &signals->starter, (int)syscall(SYS_pidfd_open, getppid(), 0), stop);
+    return !is_orphaned(broker) || give_up("the process that started it has gone");
+}
+
 bool signals_watch(struct signals *signals, struct broker *broker)
 {
     sigset_t ending;
@@ -60,10 +77,8 @@ bool signals_watch(struct signals *signals, struct broker *broker)
     signal(SIGTTOU, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
 
-    if (broker->options.private_fd >= 0 && prctl(PR_SET_PDEATHSIG, PARENT_CHANGED) < 0)
-        return give_up("cannot watch the process that started the broker: %s", strerror(errno));
-    if (is_orphaned(broker))
-        return give_up("the process that started it has gone");
+    if (broker->options.private_fd >= 0 && !watch_starter(signals, broker))
+        return false;
 
     signals->broker = broker;
     int fd = signalfd(-1, &ending, SFD_CLOEXEC | SFD_NONBLOCK);

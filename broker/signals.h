@@ -11,6 +11,7 @@
 struct signals {
     struct broker *broker;
     struct watch watch;
+    struct watch starter; /* of a private broker, where there are pidfds */
 };
 
 bool signals_watch(struct signals *signals, struct broker *broker);

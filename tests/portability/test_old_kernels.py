@@ -11,9 +11,9 @@ from memory.conftest import filler  # noqa: F401
 from memory.support import agreed_pages, fill, mappings
 from support.build import built
 from support.pages import MIB
-from support.processes import Peer
+from support.processes import Peer, Watched
 from support.seccomp import deny, denying
-from support.shell import in_own_mounts, run
+from support.shell import NOBODY, in_own_mounts, needs_root, run
 
 import tstage
 
@@ -96,6 +96,15 @@ def test_a_private_broker_keeps_none_of_its_starters_files():
             return os.read(ours, 1)
 
     assert without(ALL, start) == b""
+
+
+@needs_root
+def test_a_private_broker_ends_with_a_starter_that_has_given_up_root(spawn):
+    code = f"import os, tstage; b = tstage.Broker(); os.setuid({NOBODY}); print(b.pid); input()"
+    starter = spawn(sys.executable, "-uc", code)
+    broker = Watched(starter.stdout.readline())
+    starter.kill()
+    assert broker.ends()
 
 
 @pytest.mark.parametrize(
