@@ -1,6 +1,8 @@
 """Graph captures, and drivers without context events, against the double of the driver."""
 
+import sys
 import time
+import types
 
 import pytest
 from support.processes import in_thread, until
@@ -96,6 +98,30 @@ def test_a_put_fails_inside_a_capture_and_waits_beside_one(client):
         assert capturing.end_capture()
     beside.result()
     assert (queue.size(), first.spent) == (2, False)
+
+
+def torch_stand_in(stream):
+    """Puts a CUDAGraph where tstage looks for torch's, and returns one."""
+
+    class CUDAGraph:
+        def capture_begin(self):
+            stream.begin_capture()
+
+        def capture_end(self):
+            return stream.end_capture()
+
+    sys.modules["torch.cuda.graphs"] = types.SimpleNamespace(CUDAGraph=CUDAGraph)
+    return CUDAGraph()
+
+
+@with_double
+def test_torchs_captures_are_watched_once_a_get_has_pinned_a_region(client):
+    graph, queue = torch_stand_in(Stream()), client.queue("q", ["uint8"], device="near:gpu:0@0")
+    queue.put([b"data"])
+    view = memoryview(queue.get()[0])
+    graph.capture_begin()
+    del view
+    assert graph.capture_end()
 
 
 @with_double(release="older")

@@ -175,6 +175,20 @@ def test_batches_that_arrive_and_are_dropped_leave_a_capture_valid(mode):
     assert total.item() == 9
 
 
+def test_a_tensor_from_a_queue_near_the_gpu_is_dropped_inside_a_capture(client):
+    queue, total = client.queue("q", ["uint8"], device="near:gpu:0"), torch.zeros(1, device="cuda")
+    queue.put([bytes(MIB)])
+    view = memoryview(queue.get()[0])
+    total += 1
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        del view
+        total += 1
+    graph.replay()
+    assert total.item() == 2
+    until(lambda: client.status()["bytes_in_use"] == 0)
+
+
 def test_a_put_waits_for_the_copy_that_fills_a_pinned_array(client):
     queue, stream = client.queue("q", ["uint8"]), torch.cuda.Stream()
     source = torch.full((MIB,), 7, dtype=torch.uint8, device="cuda")

@@ -140,7 +140,7 @@ PyObject *dlpack_export(struct tensor *self, PyObject *const *args, Py_ssize_t n
         return PyErr_Format(PyExc_BufferError,
                             "%R is on GPU %d; x.to(device) copies it to another device", self, gpu);
 
-    if (self->handle && strstr(tstage_tensor_device(self->handle), "gpu:") && watch_captures() < 0)
+    if (self->handle && watch_captures_for(self->handle) < 0)
         return NULL;
 
     struct exported *exported = calloc(1, sizeof(*exported));

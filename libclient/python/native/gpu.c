@@ -35,10 +35,11 @@ PyObject *tensor_dlpack_device(struct tensor *self, PyObject *Py_UNUSED(ignored)
     return Py_BuildValue("ii", gpu < 0 ? DLPACK_CPU : DLPACK_CUDA, gpu < 0 ? 0 : gpu);
 }
 
-int watch_captures(void)
+/* It runs Python code only once, unless torch is still being imported. */
+static int watch_captures(void)
 {
     static bool watching;
-    if (watching)
+    if (watching || !PyDict_GetItemString(PyImport_GetModuleDict(), "torch.cuda.graphs"))
         return 0;
     PyObject *watch = import_from("tstage._captures", "watch_torch");
     PyObject *result = watch ? PyObject_CallNoArgs(watch) : NULL;
@@ -46,6 +47,12 @@ int watch_captures(void)
     Py_XDECREF(watch);
     Py_XDECREF(result);
     return result ? 0 : -1;
+}
+
+int watch_captures_for(const tstage_tensor *handle)
+{
+    const char *device = tstage_tensor_device(handle);
+    return device[0] != 'h' && strstr(device, "gpu:") ? watch_captures() : 0;
 }
 
 PyObject *capture_begin(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))

@@ -190,8 +190,9 @@ int parse_stream(PyObject *stream, void **out);
 int tensor_gpu(const struct tensor *self);
 PyObject *tensor_dlpack_device(struct tensor *self, PyObject *ignored);
 PyObject *tensor_pin(struct tensor *self, PyObject *gpu);
-/* Has torch, if it is loaded, announce its captures of graphs from now on. */
-int watch_captures(void);
+/* If the tensor is on or near a GPU and torch is loaded, has torch announce its captures of graphs
+ * from now on. Every tensor that may lead to a pinned or imported region has to pass here. */
+int watch_captures_for(const tstage_tensor *handle);
 PyObject *capture_begin(PyObject *module, PyObject *ignored);
 PyObject *capture_end(PyObject *module, PyObject *ignored);
 

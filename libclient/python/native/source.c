@@ -127,7 +127,7 @@ int source_open(struct source *source, struct client *client, PyObject *value, i
     struct foreign_array array;
     array.gpu = -1;
     if (describe_value(source, value, number_dtype, &array) < 0 ||
-        CALL(wrap(client, &array, source)) < 0) {
+        CALL(wrap(client, &array, source)) < 0 || watch_captures_for(source->handle) < 0) {
         source_close(source);
         return -1;
     }

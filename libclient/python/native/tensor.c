@@ -24,6 +24,8 @@ PyObject *tensor_take(struct client *client, tstage_tensor *handle)
     self->lent = NULL;
     self->calls = 0;
     self->spec = *tstage_tensor_spec(handle);
+    if (watch_captures_for(handle) < 0)
+        Py_CLEAR(self);
     return (PyObject *)self;
 }
 
