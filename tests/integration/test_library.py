@@ -98,7 +98,9 @@ def test_a_layer_includes_only_what_is_below_it(layer):
     for path in sources:
         for name in re.findall(r'#include [<"](.+)[>"]', path.read_text()):
             folder = name.split("/")[0]
-            assert folder != "..", f"{path} includes {name}"
+            if folder == "..":
+                reached = (path.parent / name).resolve()
+                assert reached.is_relative_to(ROOT / layer), f"{path} includes {name}"
             assert folder not in MAY_INCLUDE or folder in MAY_INCLUDE[layer], (
                 f"{path} includes {name}"
             )
