@@ -14,9 +14,9 @@ import os
 import signal
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ EPOCHS = 3
 BATCH = 64
 TRAINING_IMAGES, VALIDATION_IMAGES = 4096, 1024
 SWEEP = [(0.0003, 16), (0.001, 32), (0.003, 50)]  # learning rate, and steps between validations
+TROUBLE_STEPS = (19, 77, 134)  # of the first trainer, which waits there for a kill
 FORK = multiprocessing.get_context("fork")
 
 
@@ -84,16 +85,19 @@ class Model(lightning.LightningModule):
     def __init__(self, rate: float, lengths: dict[str, int]) -> None:
         super().__init__()
         self.network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(28 * 28, 10))
-        self.rate, self.lengths, self.progress = rate, lengths, FORK.RawValue("i")
+        self.rate, self.lengths = rate, lengths
+        self.supervisor: Connection | None = None
         self.seen: dict[str, list[int]] = {kind: [] for kind in lengths}
-        self.whole_passes: dict[str, set[int]] = {kind: set() for kind in lengths}
+        self.whole_passes: dict[str, set[tuple[str, int]]] = {kind: set() for kind in lengths}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.rate)
 
     def training_step(self, batch: list[torch.Tensor], step: int) -> torch.Tensor:
         images, labels, indices = batch
-        self.progress.value = self.global_step
+        if self.supervisor and self.global_step in TROUBLE_STEPS:
+            self.supervisor.send(self.global_step)
+            self.supervisor.recv()
         self.note("training", step, indices)
         if self.trainer.is_last_batch:
             self.check("training")
@@ -114,7 +118,7 @@ class Model(lightning.LightningModule):
     def check(self, kind: str) -> None:
         if sorted(self.seen[kind]) != list(range(self.lengths[kind])):
             raise RuntimeError(f"a {kind} pass has not had each sample exactly once")
-        self.whole_passes[kind].add(self.global_step)
+        self.whole_passes[kind].add((str(self.trainer.state.fn), self.global_step))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["check"] = self.seen, self.whole_passes
@@ -147,20 +151,22 @@ class Job:
         os.kill(int(children[0]), signal.SIGKILL)
 
 
-def supervise(server: Job, trainers: list[Job], progress: Any, steps: int) -> None:
+def supervise(server: Job, trainers: list[Job], first_trainer: Connection) -> None:
     troubles = [
-        (0.1, "a worker", server.kill_a_child),
-        (0.4, "the server", server.restart),
-        (0.7, "a trainer", trainers[0].restart),
+        ("a worker", server.kill_a_child),
+        ("the server", server.restart),
+        ("a trainer", trainers[0].restart),
     ]
     while any(trainer.process.exitcode != 0 for trainer in trainers):
         if any(job.process.exitcode for job in (server, *trainers)):
             sys.exit("error: a part of the sweep has failed")
-        if troubles and progress.value >= troubles[0][0] * steps:
-            _, victim, strike = troubles.pop(0)
-            print(f"killing {victim} at step {progress.value}", flush=True)
-            strike()
-        time.sleep(0.002)
+        if first_trainer.poll(0.05):
+            step = first_trainer.recv()
+            if troubles:
+                victim, strike = troubles.pop(0)
+                print(f"killing {victim} at step {step}", flush=True)
+                strike()
+            first_trainer.send("go on")
 
 
 def main() -> None:
@@ -179,6 +185,7 @@ def main() -> None:
 
     lengths = {"training": len(training), "validation": len(validation)}
     models = [Model(rate, lengths) for rate, _ in SWEEP]
+    first_trainer, models[0].supervisor = FORK.Pipe()
     with tempfile.TemporaryDirectory() as folder, tstage.Broker() as broker:
         os.environ["TSTAGE_SOCKET"] = broker.socket  # so that the names are this sweep's own
         servers = [Job(serve, "train", training), Job(serve, "validation", validation)]
@@ -187,7 +194,7 @@ def main() -> None:
             for model, (rate, validate_every) in zip(models, SWEEP, strict=True)
         ]
         try:
-            supervise(servers[0], trainers, models[0].progress, EPOCHS * len(training) // BATCH)
+            supervise(servers[0], trainers, first_trainer)
         finally:
             for job in (*trainers, *servers):
                 job.kill()

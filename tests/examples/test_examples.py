@@ -160,7 +160,7 @@ def test_the_sweep_ends_with_whole_passes_through_a_killed_worker_server_and_tra
     killed = re.findall(r"^killing (.*) at step", done.stdout, re.MULTILINE)
     assert killed == ["a worker", "the server", "a trainer"]
     assert re.search(r"was killed by signal: Killed .* Replacing it", done.stderr)
-    assert re.search(r"^resuming after step [1-9]\d*0$", done.stdout, re.MULTILINE)
+    assert re.search(r"^resuming after step 130$", done.stdout, re.MULTILINE)
     results = sorted(re.findall(r"accuracy (.*)%, after (\d+) training and (\d+)", done.stdout))
     assert all(float(percent) > 55 for percent, _, _ in results)
     passes = {(int(training), int(validation)) for _, training, validation in results}
