@@ -110,7 +110,7 @@ def main():
         stack.callback(process.join)
         return process
 
-    names, figures = ("train", "validation"), {}
+    names, figures = ["train", "validation"] if apart else ["train"], {}
     gc.collect()
     gc.freeze()
     with contextlib.ExitStack() as stack:
@@ -118,7 +118,7 @@ def main():
         if shared:
             os.environ["TSTAGE_SOCKET"] = stack.enter_context(tstage.Broker()).socket
             gate = {"trainers": 1 if apart else len(VALIDATIONS_AN_EPOCH)}
-            for loader, name in zip(new_loaders(tstage.torch.DataLoader), names, strict=True):
+            for loader, name in zip(new_loaders(tstage.torch.DataLoader), names, strict=False):
                 stack.callback(start(tstage.torch.share, loader, name, **gate).terminate)
         for number in range(len(VALIDATIONS_AN_EPOCH)):
             start(train, number)
