@@ -21,6 +21,7 @@ struct usage {
 struct object {
     enum object_state state;
     uint32_t creator;
+    uint32_t events_seen[2]; /* for shm_object_repeat_wakes() */
     struct shm_block *value; /* a variable's tensor */
     struct usage usage;
     TAILQ_ENTRY(object) link;

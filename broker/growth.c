@@ -55,7 +55,7 @@ static struct shm_text describe_obstructor(const struct growth *growth)
     EACH_CONTAINER (container, own->broker) {
         if ((growth->reclaimed && container != own) || container_is_damaged(container))
             continue;
-        uint32_t client = shm_find_obstructor(container->space.root);
+        uint32_t client = shm_find_obstructor(&container->space);
         const struct member *member = client ? container->member_at[shm_client_slot(client)] : NULL;
         if (!member || (text.text[0] && container != own))
             continue;

@@ -5,9 +5,11 @@
 #include <platform/cgroup.h>
 #include <platform/files.h>
 #include <platform/pages.h>
+#include <shm/layout.h>
 
 #include <inttypes.h>
 #include <sched.h>
+#include <unistd.h>
 
 #define UNLIMITED UINT64_MAX
 #define LARGEST_MARGIN (256 * MIB)
@@ -22,6 +24,16 @@ static uint64_t less_margin(uint64_t available, uint64_t whole)
 static uint64_t meminfo_bytes(const char *key)
 {
     return file_number("/proc", "meminfo", key, UNLIMITED / 1024) * 1024;
+}
+
+uint32_t host_lane_count(void)
+{
+    static long cpus;
+    cpus = cpus ? cpus : sysconf(_SC_NPROCESSORS_ONLN);
+    uint32_t lanes = SHM_LEAST_LANES;
+    while (lanes < cpus && lanes < SHM_MOST_LANES)
+        lanes *= 2;
+    return lanes;
 }
 
 uint64_t host_memory_bytes(void)

@@ -1,4 +1,5 @@
 #include "region.h"
+#include "host.h"
 
 #include <device/pages.h>
 #include <platform/linux.h>
@@ -176,6 +177,11 @@ static void enter(struct container *container, struct region *region)
 
 int region_commit(struct container *container, struct region *region)
 {
+    if (region->number == SHM_ROOT_REGION) {
+        struct shm_root *root = (struct shm_root *)region->base;
+        shm_store(&root->lane_count, host_lane_count());
+        shm_store(&root->lane_groups, device_count_cpu_nodes());
+    }
     enter(container, region);
     shm_region_format(&container->space, region->number, container->entry.instance, region->place);
     /* No client can have the root yet, and a file that has its final name must be whole. */

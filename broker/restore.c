@@ -57,7 +57,8 @@ static void read_record(const struct store_file *file, void *context)
 static const char *header_problem(struct restore *restore, int fd, const struct store_file *file)
 {
     struct shm_region_header header;
-    uint64_t smallest = file->region == SHM_ROOT_REGION ? sizeof(struct shm_root) : sizeof(header);
+    uint64_t smallest =
+        file->region == SHM_ROOT_REGION ? shm_root_bytes(SHM_LEAST_LANES) : sizeof(header);
     ssize_t length = pread(fd, &header, sizeof(header), 0);
     note_shortage(restore, length < 0 ? errno : 0);
     if (length != sizeof(header) || shm_load(&header.magic) != SHM_MAGIC)

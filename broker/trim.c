@@ -39,6 +39,7 @@ static void review(struct container *container)
     int64_t budget = SHM_STRETCH;
     EACH_SAFELY (struct object, object, &container->catalog.objects) {
         object_tidy(container, object, &budget);
+        shm_object_repeat_wakes(&object->handle, object->events_seen);
         object_review(container, object);
     }
 }

@@ -145,3 +145,21 @@ bool device_accepts_affinity(struct device object, struct device_problem *proble
             return false;
     return true;
 }
+
+static uint32_t count_cpu_nodes_below(int limit)
+{
+    uint32_t count = 0;
+    for (int node = 0; node < limit; node++)
+        count += topology_node_has_cpus(node);
+    return count;
+}
+
+uint32_t device_count_cpu_nodes(void)
+{
+    return count_cpu_nodes_below(DEVICE_MAX_NODES);
+}
+
+uint32_t device_current_cpu_node(void)
+{
+    return count_cpu_nodes_below(topology_node_of_cpu(sched_getcpu()));
+}

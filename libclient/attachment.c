@@ -23,6 +23,8 @@ static int settle_device(tstage_client *client, uint32_t container_place)
         return fail(TSTAGE_COLOCATION_ERROR, "cannot connect on %s: %s",
                     device_name(client->device), problem.text);
     client->home = home;
+    if (shm_load(&client->space.root->lane_groups) > 1)
+        shm_space_prefer_node(&client->space, device_current_cpu_node());
     return TSTAGE_OK;
 }
 

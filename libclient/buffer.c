@@ -68,7 +68,7 @@ static void let_go(tstage_tensor *tensor)
     else
         return;
     struct shm_event *released = &tensor->client->space.root->released;
-    if (RARELY(shm_event_has_sleepers(released)))
+    if (RARELY(shm_event_sleepers(released)))
         shm_event_notify(released);
 }
 
@@ -122,7 +122,7 @@ HOT_PATH void tstage_tensor_release(tstage_tensor *tensor)
     }
     bool owns = atomic_load_explicit(&tensor->state, memory_order_relaxed) != TENSOR_SPENT;
     /* A sleeper who is flagged after this look finds the block in its next slice. */
-    if (owns && RARELY(shm_event_has_sleepers(&tensor->client->space.root->released))) {
+    if (owns && RARELY(shm_event_sleepers(&tensor->client->space.root->released))) {
         release_any(tensor);
         return;
     }

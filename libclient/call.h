@@ -27,6 +27,7 @@ struct call {
     int64_t busy_since;
     int64_t hook_ran;
     struct shm_wait *wait;
+    struct shm_event *turn_on; /* on which it may have been woken instead of others, or NULL */
     uint32_t suspect_region;
     enum memory_stage memory_stage;
     uint32_t memory_tries;

@@ -22,6 +22,7 @@ struct tstage_client {
     struct device home;                /* the container's */
     _Atomic(struct gpu_regions *) gpu; /* NULL until it pins or imports a region */
     int64_t spin_ns;
+    bool adapts_spin;
     _Atomic bool closed;
     _Atomic int64_t swept_at;
     _Atomic int64_t growth_refused_at;

@@ -18,6 +18,7 @@ static int configure(tstage_client *client, const struct tstage_connect_opts *op
     if (opts->region_hooks)
         client->region_hooks = *opts->region_hooks;
     client->spin_ns = opts->spin_ns < 0 ? 0 : opts->spin_ns ? opts->spin_ns : DEFAULT_SPIN;
+    client->adapts_spin = opts->spin_ns == 0;
     client->device = device_of_node(DEVICE_NO_NODE);
     int status = read_device(opts->device, &client->device);
     return status == TSTAGE_OK ? link_init(&client->link, opts) : status;

@@ -10,10 +10,23 @@ static void begin_stalling(struct call *call, int64_t now)
     call->deadline = shm_deadline(now, call->timeout_ns);
     call->busy_since = 0;
     call->hook_ran = now;
+    call->turn_on = NULL;
     call->suspect_region = 0;
     call->memory_stage = MEMORY_SWEEP;
     call->memory_tries = 0;
     call->next_thorough_sweep = 0;
+}
+
+/* A call that was woken in turn has used its turn if it succeeds or finds nothing. It keeps the
+ * turn while a lock or a pause would stop the others too. In any other case they have to be woken.
+ */
+static void settle_turn(struct call *call, bool is_ending)
+{
+    if (!is_ending && (call->outcome == SHM_BUSY || call->outcome == SHM_PAUSED))
+        return;
+    if (call->turn_on && call->outcome != SHM_OK && call->outcome != SHM_WAIT)
+        shm_event_wake(call->turn_on);
+    call->turn_on = NULL;
 }
 
 static int resolve(struct call *call, int64_t now)
@@ -46,9 +59,11 @@ SLOW_PATH bool call_resolve(struct call *call)
         int64_t now = shm_now();
         if (!call->started)
             begin_stalling(call, now);
+        settle_turn(call, false);
         call->status = resolve(call, now);
         if (call->status == TSTAGE_OK)
             return true;
+        settle_turn(call, true);
     }
     end_wait(call);
     return false;

@@ -16,6 +16,7 @@ struct tstage_object {
     _Atomic uint32_t references;            /* the handle, and one while it is open */
     _Atomic uint64_t moved_at_last_poll[2]; /* for pace.c: the counters of tuples out and in */
     _Atomic int64_t version_read;           /* the last that this handle read from a snapshot */
+    _Atomic uint32_t long_waits;            /* for wait.c: how many in a row have had to sleep */
     _Atomic uint32_t stalled_by;  /* the holder of a lock for which a poll waited in vain, or 0 */
     _Atomic uint32_t bound_in;    /* the generation in which a cache's handle was bound */
     struct shm_contents contents; /* that it is bound to; under the client's guard */

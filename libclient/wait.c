@@ -9,6 +9,8 @@
 #define LOCK_GRACE (500 * SHM_MS)
 #define LOCK_SLICE (50 * SHM_MS)
 #define SPINS_PER_CLOCK 64
+#define LONG_WAITS_TO_STOP_SPINNING 8
+#define WAITS_PER_PROBE 16
 
 void end_wait(struct call *call)
 {
@@ -52,19 +54,28 @@ static int check_interrupt(const struct call *call)
 }
 
 /* A signal that arrives just before the futex call does not end it, so hooks get slices. That is
- * likeliest as a wait begins. Later slices are longer, so that idle clients cost little. */
+ * likeliest as a wait begins. Later slices are longer, so that idle clients cost little. The hook
+ * may take long, so it never runs between a wake and the attempt that uses it. */
+static int sleep_as(struct call *call, enum shm_sleeper sort, struct shm_event *event,
+                    uint32_t seen, int64_t until, int64_t now)
+{
+    if (call->client->link.hooks.interrupted) {
+        if (now - call->hook_ran >= HOOK_SLICE) {
+            call->hook_ran = now;
+            if (check_interrupt(call) != TSTAGE_OK)
+                return TSTAGE_INTERRUPTED;
+        }
+        bool is_early = now - call->started < HOOK_SLICE;
+        until = shm_earlier(until, now + (is_early ? HOOK_SLICE : LATER_HOOK_SLICE));
+    }
+    return shm_event_sleep_as(event, sort, (uint64_t)call->key, seen, until)
+               ? TSTAGE_OK
+               : check_interrupt(call);
+}
+
 int sleep_on(struct call *call, struct shm_event *event, uint32_t seen, int64_t until, int64_t now)
 {
-    if (!call->client->link.hooks.interrupted) {
-        shm_event_sleep(event, seen, until);
-        return TSTAGE_OK;
-    }
-    int64_t slice = now - call->started < HOOK_SLICE ? HOOK_SLICE : LATER_HOOK_SLICE;
-    bool signalled = !shm_event_sleep(event, seen, shm_earlier(until, now + slice));
-    if (!signalled && shm_event_observe(event) != seen && now - call->hook_ran < HOOK_SLICE)
-        return TSTAGE_OK;
-    call->hook_ran = now;
-    return check_interrupt(call);
+    return sleep_as(call, SHM_SLEEPS_FOR_ANY, event, seen, until, now);
 }
 
 /* True if the event moved by `until`. */
@@ -80,6 +91,23 @@ static bool spin(const struct shm_op *op, int64_t *now, int64_t until)
     return false;
 }
 
+/* Spinning only wastes CPU where waits are long. So after a run of waits that had to sleep, a
+ * handle spins only now and then, to learn whether that has changed. The count is a hint, and
+ * threads may overwrite each other's. */
+static bool spin_if_it_pays(struct call *call, int64_t *now, int64_t until)
+{
+    until = shm_earlier(until, shm_deadline(call->started, call->client->spin_ns));
+    if (*now >= until || !call->client->adapts_spin)
+        return spin(&call->op, now, until);
+    _Atomic uint32_t *record = &call->object->long_waits;
+    uint32_t long_waits = atomic_load_explicit(record, memory_order_relaxed);
+    bool moved = (long_waits < LONG_WAITS_TO_STOP_SPINNING || long_waits % WAITS_PER_PROBE == 0) &&
+                 spin(&call->op, now, until);
+    if (!moved || long_waits)
+        atomic_store_explicit(record, moved ? 0 : long_waits + 1, memory_order_relaxed);
+    return moved;
+}
+
 int await_event(struct call *call, int64_t now)
 {
     struct shm_op *op = &call->op;
@@ -87,14 +115,17 @@ int await_event(struct call *call, int64_t now)
         return explain_timeout(call);
     link_will_block(&call->client->link);
     int64_t until = shm_earlier(call->deadline, op->retry_at);
-    if (spin(op, &now, shm_earlier(until, shm_deadline(call->started, call->client->spin_ns)))) {
+    if (spin_if_it_pays(call, &now, until)) {
         if (op->reason == SHM_WAIT_TUPLE || op->reason == SHM_WAIT_KEY)
             shm_expect_tuple(op, &call->object->handle);
         return TSTAGE_OK;
     }
     /* A mutex's waiter has announced itself, with its ticket. */
     int status = op->reason == SHM_WAIT_MUTEX ? TSTAGE_OK : announce_wait(call, op->reason, now);
-    return status == TSTAGE_OK ? sleep_on(call, op->event, op->seen, until, now) : status;
+    if (op->sleeper == SHM_SLEEPS_IN_TURN)
+        call->turn_on = op->event;
+    return status == TSTAGE_OK ? sleep_as(call, op->sleeper, op->event, op->seen, until, now)
+                               : status;
 }
 
 int await_lock(struct call *call, int64_t now)

@@ -221,7 +221,8 @@ static void check_lists(struct shm_check *check)
     struct progress *now = &check->now;
     shm_ref root = shm_ref_make(SHM_ROOT_REGION, 0);
     const struct shm_lane *lanes = now->tally.op->space->root->lanes;
-    for (; now->index < SHM_LANES * SHM_CLASSES && !now->tally.disturbed; now->index++) {
+    uint32_t lane_count = now->tally.op->space->lane_count;
+    for (; now->index < lane_count * SHM_CLASSES && !now->tally.disturbed; now->index++) {
         const struct shm_class *list =
             &lanes[now->index / SHM_CLASSES].classes[now->index % SHM_CLASSES];
         shm_ref first = shm_load(&list->next);
@@ -240,7 +241,7 @@ static void check_lists(struct shm_check *check)
             now->next = shm_load(&block->next);
         }
     }
-    for (uint32_t i = 0; i < SHM_LANES; i++)
+    for (uint32_t i = 0; i < lane_count; i++)
         expect(check, shm_load(&lanes[i].step_count) == 0, "an update was left unfinished", root);
     if (!now->tally.disturbed) {
         expect(check, now->listed_blocks == 0, "a block is in no lane's list", root);
@@ -364,7 +365,7 @@ enum shm_status shm_check_some(struct shm_op *op, struct shm_check *check, struc
     check_slice(op, check);
 
     bool over = check->now.stage == DONE || check->now.tally.finding.text[0];
-    if (!over && !shm_event_has_sleepers(&op->space->root->resumed) &&
+    if (!over && !shm_event_sleepers(&op->space->root->resumed) &&
         shm_pause_renew(op, &check->pause))
         return shm_unfinished(op, 0);
     if (!shm_pause_end(op, &check->pause)) {

@@ -1,6 +1,9 @@
 /* A feed stores a tuple once, and puts its reference in the ring of each reader that is to get it.
- * The head's `readers_left` counts those that have not yet. All of it happens under the `in` lock
- * and can be undone, so a tuple reaches every reader or none. */
+ * The head's `readers_left` counts those that have not yet.
+ *
+ * Producers lock `in` and readers lock `out`, so a put and a get never meet. The rings' new indices
+ * are a put's deferred stores (txn.h), so a tuple reaches every reader or none. Whatever adds or
+ * removes a ring, or drops a tuple on a reader's behalf, holds both locks. */
 #include "tally.h"
 
 #include <shm/holders.h>
@@ -38,12 +41,45 @@ static shm_word *indices_of(struct rte_ring_headtail *side)
     return (shm_word *)side;
 }
 
-static void note_indices(struct shm_op *op, const struct shm_ring *ring,
-                         struct rte_ring_headtail *side)
+static uint64_t indices_after(struct rte_ring_headtail *side)
 {
-    shm_txn_note(op, &ring->block->self, side, SHM_STEP_UNDO, shm_load(indices_of(side)));
-    /* DPDK's stores are volatile, not atomic, and must not be moved ahead of the step. */
-    atomic_signal_fence(memory_order_seq_cst);
+    uint64_t next = (uint32_t)(shm_load(indices_of(side)) + 1);
+    return next << 32 | next;
+}
+
+/* How many tuples a reader has yet to take. While one side's lock is held, the other side can
+ * change that only in the holder's favour. */
+static uint32_t backlog(const struct shm_ring *ring)
+{
+    /* [feed-ring] acquire: shows a reader the tuple, and a producer that the slot has been read. */
+    uint64_t put = shm_load_acquire(indices_of(&ring->rte->prod));
+    uint64_t taken = shm_load_acquire(indices_of(&ring->rte->cons));
+    return (uint32_t)shm_min((uint32_t)(put - taken), ring->slots - 1);
+}
+
+/* An update under the producers' lock, which takes the readers' too if it comes to need it. */
+struct producing {
+    struct shm_op *op;
+    const struct shm_handle *feed;
+    bool excludes_readers;
+};
+
+static enum shm_status exclude_readers(struct producing *update)
+{
+    struct shm_lock *lock = &update->feed->shared->out.lock;
+    if (!update->excludes_readers && !shm_lock_try(lock, update->op->space->client))
+        return shm_busy(update->op, lock);
+    update->excludes_readers = true;
+    return SHM_OK;
+}
+
+static enum shm_status end_producing(const struct producing *update, enum shm_status status)
+{
+    struct shm_object *shared = update->feed->shared;
+    status = shm_txn_end(update->op, status);
+    if (update->excludes_readers)
+        shm_unlock(&shared->out.lock);
+    return shm_update_end(update->op, &shared->in, status);
 }
 
 static void retire_tuple(struct shm_op *op, const struct shm_handle *feed,
@@ -53,17 +89,17 @@ static void retire_tuple(struct shm_op *op, const struct shm_handle *feed,
     shm_side_count(op, feed, &feed->shared->out, 1, tuple->bytes);
 }
 
-/* Removes a reader's oldest tuple, which has been loaded. The broker runs this, so the ring's
- * indices are moved directly and not by calls that trust what the ring says of itself. */
+/* Removes a reader's oldest tuple, which has been loaded, as the last steps of a transaction. */
 static void pass_oldest(struct shm_op *op, const struct shm_handle *feed,
                         const struct shm_ring *ring, const struct shm_tuple *tuple)
 {
-    uint64_t next = shm_ring_tail(&ring->rte->cons) + 1U;
-    shm_txn_set(op, &ring->block->self, indices_of(&ring->rte->cons), next << 32 | next);
     struct shm_block *head = shm_tuple_head(tuple);
     shm_txn_add(op, &head->self, &head->readers_left, (uint64_t)-1);
     if (shm_load(&head->readers_left) == 0)
         retire_tuple(op, feed, tuple);
+    /* [feed-ring] release. */
+    shm_txn_publish(op, &ring->block->self, indices_of(&ring->rte->cons),
+                    indices_after(&ring->rte->cons));
 }
 
 static enum shm_status drop_oldest(struct shm_op *op, const struct shm_handle *feed,
@@ -77,9 +113,10 @@ static enum shm_status drop_oldest(struct shm_op *op, const struct shm_handle *f
 }
 
 /* Drops what readers that have left had not taken, and counts those that remain. */
-static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, int64_t *budget,
-                             uint32_t *remaining)
+static enum shm_status prune(struct producing *update, int64_t *budget, uint32_t *remaining)
 {
+    struct shm_op *op = update->op;
+    const struct shm_handle *feed = update->feed;
     *remaining = 0;
     for (uint32_t i = 0; i < reader_limit(feed); i++) {
         struct shm_reader *reader = &body_of(feed)->readers[i];
@@ -90,8 +127,10 @@ static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, i
             continue;
         }
         struct shm_ring ring;
-        enum shm_status status = shm_ring_at(op, shm_load(&reader->ring), &ring);
-        for (uint32_t left = status == SHM_OK ? shm_ring_count(&ring) : 0; left && status == SHM_OK;
+        enum shm_status status = exclude_readers(update);
+        if (status == SHM_OK)
+            status = shm_ring_at(op, shm_load(&reader->ring), &ring);
+        for (uint32_t left = status == SHM_OK ? backlog(&ring) : 0; left && status == SHM_OK;
              left--) {
             status =
                 *budget > 0 ? shm_txn_end(op, drop_oldest(op, feed, &ring)) : shm_unfinished(op, 0);
@@ -108,9 +147,10 @@ static enum shm_status prune(struct shm_op *op, const struct shm_handle *feed, i
 
 /* What a put and a wait for readers begin with. Readers leave without the lock, so the event is
  * observed before they are counted. */
-static enum shm_status begin_producing(struct shm_op *op, const struct shm_handle *feed,
-                                       uint32_t *readers)
+static enum shm_status enrol_and_count_readers(struct producing *update, uint32_t *readers)
 {
+    struct shm_op *op = update->op;
+    const struct shm_handle *feed = update->feed;
     struct shm_object *shared = feed->shared;
     if (shm_load(&shared->finished))
         return SHM_FINISHED;
@@ -118,11 +158,11 @@ static enum shm_status begin_producing(struct shm_op *op, const struct shm_handl
     if (!shm_set_has(&body_of(feed)->producers, slot)) {
         shm_set_add(&body_of(feed)->producers, slot);
         SHM_CRASH_POINT("feed.producer-added");
-        shm_store(&shared->in.feed.had_producer, 1);
+        shm_store_release(&shared->in.feed.had_producer, 1);
         shm_notify(feed, &shared->readable);
     }
     shm_wait_for(op, &shared->writable.event, SHM_WAIT_READERS);
-    return prune(op, feed, &(int64_t){INT64_MAX}, readers);
+    return prune(update, &(int64_t){INT64_MAX}, readers);
 }
 
 struct audience {
@@ -145,7 +185,7 @@ static enum shm_status find_audience(struct shm_op *op, const struct shm_handle 
         enum shm_status status = shm_ring_at(op, shm_load(&reader->ring), ring);
         if (status != SHM_OK)
             return status;
-        if (shm_ring_count(ring) >= feed->definition.capacity &&
+        if (backlog(ring) >= feed->definition.capacity &&
             !(feed->definition.flags & TSTAGE_SKIP_SLOW)) {
             op->reason = SHM_WAIT_ROOM;
             return SHM_WAIT;
@@ -156,28 +196,53 @@ static enum shm_status find_audience(struct shm_op *op, const struct shm_handle 
 }
 
 /* Each drop is a transaction of its own, which keeps the put's journal short. */
-static enum shm_status skip_for_the_slow(struct shm_op *op, const struct shm_handle *feed,
-                                         const struct audience *audience)
+static enum shm_status skip_for_the_slow(struct producing *update, const struct audience *audience)
 {
-    for (uint32_t i = 0; i < audience->count; i++) {
-        if (shm_ring_count(&audience->rings[i]) < feed->definition.capacity)
+    struct shm_op *op = update->op;
+    const struct shm_handle *feed = update->feed;
+    enum shm_status status = SHM_OK;
+    for (uint32_t i = 0; i < audience->count && status == SHM_OK; i++) {
+        const struct shm_ring *ring = &audience->rings[i];
+        if (backlog(ring) >= feed->definition.capacity)
+            status = exclude_readers(update);
+        /* The reader may have moved on before it was kept out. */
+        if (status != SHM_OK || backlog(ring) < feed->definition.capacity)
             continue;
         shm_object_add(op, feed, &audience->readers[i]->skipped, 1);
         shm_object_add(op, feed, &feed->shared->in.feed.skipped, 1);
-        enum shm_status status = shm_txn_end(op, drop_oldest(op, feed, &audience->rings[i]));
-        if (status != SHM_OK)
-            return status;
+        status = shm_txn_end(op, drop_oldest(op, feed, ring));
     }
-    return SHM_OK;
+    return status;
 }
 
-static enum shm_status put(struct shm_op *op, const struct shm_handle *feed,
-                           const struct shm_tuple *tuple)
+/* Ends the put's transaction. Its trigger is the count of tuples, which no reader changes. */
+static void deliver(struct shm_op *op, const struct shm_handle *feed,
+                    const struct audience *audience, shm_ref head)
 {
-    struct shm_object *shared = feed->shared;
+    shm_word *tuples = &feed->shared->in.tuples;
+    for (const struct shm_ring *ring = audience->rings; ring < audience->rings + audience->count;
+         ring++) {
+        struct rte_ring_headtail *prod = &ring->rte->prod;
+        *(volatile shm_ref *)shm_ring_slot(ring, (uint32_t)shm_load(indices_of(prod))) = head;
+        shm_txn_defer(op, &ring->block->self, indices_of(prod), indices_after(prod));
+    }
+    shm_txn_publish(op, &feed->block->self, tuples, shm_load(tuples) + 1);
+    for (uint32_t i = 0; i < audience->count; i++) {
+        struct rte_ring_headtail *prod = &audience->rings[i].rte->prod;
+        /* [feed-ring] release. */
+        shm_store_release(indices_of(prod), indices_after(prod));
+        SHM_CRASH_POINT("feed.enqueued");
+    }
+}
+
+static enum shm_status put(struct producing *update, const struct shm_tuple *tuple)
+{
+    struct shm_op *op = update->op;
+    const struct shm_handle *feed = update->feed;
+    struct shm_side *in = &feed->shared->in;
     struct audience audience;
     uint32_t readers;
-    enum shm_status status = begin_producing(op, feed, &readers);
+    enum shm_status status = enrol_and_count_readers(update, &readers);
     if (status != SHM_OK)
         return status;
     if (readers == 0 && !(feed->definition.flags & TSTAGE_SKIP_SLOW))
@@ -189,57 +254,54 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *feed,
         if (status == SHM_OK)
             status = shm_holders_reserve(op, tuple->parts[i], audience.count);
     if (status == SHM_OK)
-        status = skip_for_the_slow(op, feed, &audience);
+        status = audience.count ? skip_for_the_slow(update, &audience) : exclude_readers(update);
     if (status != SHM_OK)
         return status;
 
-    shm_ref head = shm_block_ref(shm_tuple_head(tuple));
     shm_tuple_stage(op, feed, tuple, audience.count);
-    shm_side_count(op, feed, &shared->in, 1, tuple->bytes);
-    for (uint32_t i = 0; i < audience.count; i++) {
-        const struct shm_ring *ring = &audience.rings[i];
-        note_indices(op, ring, &ring->rte->prod);
-        if (rte_ring_sp_enqueue_elem(ring->rte, &head, sizeof(head)) != 0)
-            return shm_damaged(op);
-        SHM_CRASH_POINT("feed.enqueued");
-    }
+    shm_object_add(op, feed, &in->bytes, tuple->bytes);
     if (audience.count == 0)
         retire_tuple(op, feed, tuple);
-    shm_object_add(op, feed, &shared->in.feed.skipped, readers == 0);
+    shm_object_add(op, feed, &in->feed.skipped, readers == 0);
+    deliver(op, feed, &audience, shm_block_ref(shm_tuple_head(tuple)));
     return SHM_OK;
 }
 
 enum shm_status shm_feed_put(struct shm_op *op, const struct shm_handle *feed,
                              const struct shm_tuple *tuple)
 {
-    struct shm_object *shared = feed->shared;
+    struct producing update = {op, feed, false};
     shm_ref head = shm_block_ref(shm_tuple_head(tuple));
-    enum shm_status status = shm_update_begin(op, feed, &shared->in);
+    enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
     if (status == SHM_OK)
-        status = shm_update_end(op, &shared->in, put(op, feed, tuple));
+        status = end_producing(&update, put(&update, tuple));
     if (status == SHM_OK)
-        shm_notify_tuple(feed, head);
+        shm_notify_tuple(feed, head, 0);
     return status;
 }
 
 enum shm_status shm_feed_await_readers(struct shm_op *op, const struct shm_handle *feed,
                                        uint32_t count)
 {
+    struct producing update = {op, feed, false};
     uint32_t readers;
     enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
     if (status != SHM_OK)
         return status;
-    status = begin_producing(op, feed, &readers);
+    status = enrol_and_count_readers(&update, &readers);
     if (status == SHM_OK && readers < count)
         status = shm_refuse(op, SHM_WAIT, readers);
-    return shm_update_end(op, &feed->shared->in, status);
+    return end_producing(&update, status);
 }
 
-static enum shm_status add_reader(struct shm_op *op, const struct shm_handle *feed, uint64_t shard,
-                                  struct shm_reader **out)
+static enum shm_status add_reader(struct producing *update, uint64_t shard, struct shm_reader **out)
 {
+    struct shm_op *op = update->op;
+    const struct shm_handle *feed = update->feed;
     uint32_t readers;
-    enum shm_status status = prune(op, feed, &(int64_t){INT64_MAX}, &readers);
+    enum shm_status status = exclude_readers(update);
+    if (status == SHM_OK)
+        status = prune(update, &(int64_t){INT64_MAX}, &readers);
     if (status != SHM_OK)
         return status;
     uint32_t index = 0;
@@ -268,10 +330,11 @@ static enum shm_status join(struct shm_op *op, const struct shm_handle *feed, ui
                             uint32_t shard_count, struct shm_reader **out)
 {
     struct shm_object *shared = feed->shared;
+    struct producing update = {op, feed, false};
     enum shm_status status = shm_update_begin(op, feed, &shared->in);
     if (status == SHM_OK)
-        status = shm_update_end(op, &shared->in,
-                                add_reader(op, feed, (uint64_t)shard_count << 32 | shard, out));
+        status =
+            end_producing(&update, add_reader(&update, (uint64_t)shard_count << 32 | shard, out));
     if (status == SHM_OK)
         shm_notify(feed, &shared->writable);
     return status;
@@ -286,15 +349,16 @@ static enum shm_status await_tuple(struct shm_op *op, const struct shm_handle *f
     if (shm_load(&reader->client) != op->space->client)
         return shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
     enum shm_status status = shm_ring_at(op, shm_load(&reader->ring), ring);
-    if (status != SHM_OK || shm_ring_count(ring) > 0)
+    if (status != SHM_OK || backlog(ring) > 0)
         return status;
-    if (shm_load(&shared->finished))
-        return SHM_END;
-    /* Producers are forgotten without the lock, so the event is observed first. */
     status = shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
-    bool abandoned =
-        shm_load(&shared->in.feed.had_producer) && shm_set_is_empty(&body_of(feed)->producers);
-    return abandoned ? SHM_ABANDONED : status;
+    /* [finished] acquire. A put may precede either end, so the ring is looked at once more. */
+    if (shm_load_acquire(&shared->finished))
+        status = SHM_END;
+    else if (shm_load_acquire(&shared->in.feed.had_producer) &&
+             shm_set_is_empty(&body_of(feed)->producers))
+        status = SHM_ABANDONED;
+    return backlog(ring) > 0 ? SHM_OK : status;
 }
 
 static enum shm_status poll_feed(struct shm_op *op, const struct shm_handle *feed,
@@ -302,9 +366,9 @@ static enum shm_status poll_feed(struct shm_op *op, const struct shm_handle *fee
 {
     (void)key;
     struct shm_ring ring;
-    enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
+    enum shm_status status = shm_update_begin(op, feed, &feed->shared->out);
     if (status == SHM_OK)
-        status = shm_update_end(op, &feed->shared->in, await_tuple(op, feed, reader, &ring));
+        status = shm_update_end(op, &feed->shared->out, await_tuple(op, feed, reader, &ring));
     return status;
 }
 
@@ -326,9 +390,9 @@ static enum shm_status next(struct shm_op *op, const struct shm_handle *feed,
                             struct shm_reader *reader, int64_t *key, struct shm_read *read)
 {
     (void)key;
-    enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
+    enum shm_status status = shm_update_begin(op, feed, &feed->shared->out);
     if (status == SHM_OK)
-        status = shm_update_end(op, &feed->shared->in, get(op, feed, reader, read));
+        status = shm_update_end(op, &feed->shared->out, get(op, feed, reader, read));
     if (status == SHM_OK)
         shm_notify_room(feed);
     return status;
@@ -339,19 +403,19 @@ static enum shm_status await_producer(struct shm_op *op, const struct shm_handle
                                       const struct shm_reader *reader)
 {
     struct shm_object *shared = feed->shared;
-    enum shm_status status = shm_update_begin(op, feed, &shared->in);
+    enum shm_status status = shm_update_begin(op, feed, &shared->out);
     if (status != SHM_OK)
         return status;
     status = shm_wait_for(op, &shared->readable.event, SHM_WAIT_PRODUCER);
     struct shm_ring ring;
-    if (shm_load(&shared->finished) || !shm_set_is_empty(&body_of(feed)->producers)) {
+    if (shm_load_acquire(&shared->finished) || !shm_set_is_empty(&body_of(feed)->producers)) {
         status = SHM_OK;
     } else if (shm_load(&reader->client) == op->space->client) {
         enum shm_status loaded = shm_ring_at(op, shm_load(&reader->ring), &ring);
-        if (loaded != SHM_OK || shm_ring_count(&ring) > 0)
+        if (loaded != SHM_OK || backlog(&ring) > 0)
             status = loaded;
     }
-    return shm_update_end(op, &shared->in, status);
+    return shm_update_end(op, &shared->out, status);
 }
 
 static bool leave(const struct shm_handle *feed, struct shm_reader *reader, uint32_t client)
@@ -382,21 +446,20 @@ static enum shm_status tidy(struct shm_op *op, const struct shm_handle *feed, in
     }
     if (!needed)
         return SHM_OK;
+    struct producing update = {op, feed, false};
     uint32_t readers;
     enum shm_status status = shm_update_begin(op, feed, &feed->shared->in);
-    if (status == SHM_OK)
-        status = shm_update_end(op, &feed->shared->in, prune(op, feed, budget, &readers));
-    return status;
+    return status == SHM_OK ? end_producing(&update, prune(&update, budget, &readers)) : status;
 }
 
 static bool check_reader(struct shm_tally *tally, shm_ref ref)
 {
     struct shm_ring ring;
     if (!shm_expect_ring(tally, ref, &ring) ||
-        !shm_expect(tally, shm_ring_count(&ring) <= tally->object->definition.capacity,
+        !shm_expect(tally, backlog(&ring) <= tally->object->definition.capacity,
                     "a reader's ring is overfull", ref))
         return false;
-    for (; tally->position < shm_ring_count(&ring); tally->position++) {
+    for (; tally->position < backlog(&ring); tally->position++) {
         shm_ref head = shm_ring_peek(&ring, (uint32_t)tally->position);
         const struct shm_block *block = shm_block_at(tally->op, head);
         uint64_t others = block ? shm_load(&block->readers_left) - 1 : 0;
@@ -463,11 +526,11 @@ static void report(struct shm_op *op, const struct shm_handle *feed, struct shm_
         if (!client)
             continue;
         struct shm_ring ring;
-        uint32_t backlog =
-            shm_ring_at(op, shm_load(&reader->ring), &ring) == SHM_OK ? shm_ring_count(&ring) : 0;
+        uint32_t untaken =
+            shm_ring_at(op, shm_load(&reader->ring), &ring) == SHM_OK ? backlog(&ring) : 0;
         to->append(to, "readers", "{sI s[II] sI sI}", "client", shm_report_count(client), "shard",
                    shm_report_count((uint32_t)shard), shm_report_count(shard >> 32), "backlog",
-                   shm_report_count(backlog), "skipped",
+                   shm_report_count(untaken), "skipped",
                    shm_report_count(shm_load(&reader->skipped)));
     }
 }

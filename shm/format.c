@@ -43,6 +43,8 @@ static void migrate_from_1(struct shm_root *root)
     memset(root->waits, 0, sizeof(root->waits));
     SHM_CRASH_POINT("migration.waits-dropped");
     memset(root->bells, 0, sizeof(root->bells));
+    shm_store(&root->lane_count, 0);
+    shm_store(&root->lane_groups, 0);
     memset(root->spare, 0, sizeof(root->spare));
     shm_format_stamp(root);
 }

@@ -31,7 +31,7 @@ uint64_t shm_region_bytes_for(uint64_t units)
 static struct heap heap_of(const struct shm_space *space, uint32_t number)
 {
     const struct shm_mapping *mapping = &space->mappings[number % SHM_REGIONS];
-    uint64_t offset = heap_offset(number == SHM_ROOT_REGION ? sizeof(struct shm_root)
+    uint64_t offset = heap_offset(number == SHM_ROOT_REGION ? shm_root_bytes(space->lane_count)
                                                             : sizeof(struct shm_region_header));
     return (struct heap){
         .root = space->root,

@@ -69,7 +69,8 @@ static inline void shm_count_out(const struct shm_handle *queue, struct shm_coun
 /* After a tuple has left for good. In a finished queue, others may be waiting for its end. */
 static HOT_INLINE void shm_notify_left(const struct shm_handle *queue)
 {
-    shm_notify_room(queue);
+    if (queue->definition.capacity || queue->definition.memory_limit)
+        shm_notify_one(queue, &queue->shared->writable, 0);
     if (RARELY(shm_load(&queue->shared->finished)))
         shm_notify(queue, &queue->shared->readable);
 }

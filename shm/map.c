@@ -95,7 +95,7 @@ enum shm_status shm_map_put(struct shm_op *op, const struct shm_handle *map, int
     if (status == SHM_OK)
         status = shm_update_end(op, &shared->in, put(op, map, key, tuple, &became_ready));
     if (became_ready)
-        shm_notify_tuple(map, became_ready);
+        shm_notify_tuple(map, became_ready, key);
     return status;
 }
 
@@ -121,6 +121,11 @@ static enum shm_status read_locked(struct shm_op *op, const struct shm_handle *m
     if (RARELY(!path.tuple)) {
         status = shm_wait_for(op, &shared->readable.event,
                               reading == POP ? SHM_WAIT_TUPLE : SHM_WAIT_KEY);
+        /* A pop of some components leaves the rest for another. */
+        if (reading != POP)
+            op->sleeper = SHM_SLEEPS_FOR_KEY;
+        else if (read->wanted == shm_all_components(map->definition.component_count))
+            op->sleeper = SHM_SLEEPS_IN_TURN;
         op->wanted_lines[0] = &shared->in;
         op->wanted_lines[1] = &shared->out;
         return status;

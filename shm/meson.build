@@ -58,6 +58,7 @@ shm_sources = files(
   'txn.c',
   'variable.c',
   'waits.c',
+  'wake.c',
   'watch.c',
 )
 

@@ -109,13 +109,3 @@ enum shm_status shm_object_finish(struct shm_op *op, const struct shm_handle *ob
     shm_object_wake_all(object);
     return status;
 }
-
-void shm_object_wake_all(const struct shm_handle *object)
-{
-    struct shm_signal *signals[] = {&object->shared->readable, &object->shared->writable};
-    for (int i = 0; i < 2; i++) {
-        shm_event_force(&signals[i]->event);
-        if (shm_load_in_order(&signals[i]->watched) & 1)
-            shm_ring_watchers(object, signals[i]);
-    }
-}

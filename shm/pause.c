@@ -2,12 +2,12 @@
 #include <shm/waits.h>
 
 /* Every update holds a lane, except the broker's retiring of a region, which holds that region. */
-static struct shm_lock *update_lock(struct shm_root *root, uint32_t index)
+static struct shm_lock *update_lock(const struct shm_space *space, uint32_t index)
 {
-    if (index < SHM_LANES)
-        return &root->lanes[index].lock;
-    return index - SHM_LANES < shm_region_limit(root) ? &root->regions[index - SHM_LANES].lock
-                                                      : NULL;
+    if (index < space->lane_count)
+        return &space->root->lanes[index].lock;
+    index -= space->lane_count;
+    return index < shm_region_limit(space->root) ? &space->root->regions[index].lock : NULL;
 }
 
 SLOW_PATH enum shm_status shm_pause_obey(struct shm_op *op)
@@ -51,7 +51,7 @@ enum shm_status shm_pause_begin(struct shm_op *op, struct shm_pause *pause)
     /* [pause] Whoever takes one of these locks after we have seen it free sees the pause. */
     struct shm_lock *lock;
     int64_t until = now + SHM_PAUSE_LEASE / 2;
-    for (uint32_t index = 0; (lock = update_lock(root, index)); index++) {
+    for (uint32_t index = 0; (lock = update_lock(op->space, index)); index++) {
         while ((pause->obstacle_holder = shm_lock_publish(lock))) {
             if (shm_now() >= until) {
                 pause->obstacle = lock;
@@ -86,7 +86,7 @@ bool shm_pause_end(struct shm_op *op, struct shm_pause *pause)
 
 void shm_pause_ask_for_turn(struct shm_root *root)
 {
-    atomic_fetch_or(&root->resumed.word, SHM_EVENT_SLEEPERS);
+    atomic_fetch_or(&root->resumed.word, SHM_SLEEPS_FOR_ANY);
 }
 
 uint32_t shm_find_checker(struct shm_root *root)
@@ -98,11 +98,11 @@ uint32_t shm_find_checker(struct shm_root *root)
     return 0;
 }
 
-uint32_t shm_find_obstructor(struct shm_root *root)
+uint32_t shm_find_obstructor(const struct shm_space *space)
 {
-    uint32_t client = shm_find_checker(root);
+    uint32_t client = shm_find_checker(space->root);
     const struct shm_lock *lock;
-    for (uint32_t index = 0; !client && (lock = update_lock(root, index)); index++)
+    for (uint32_t index = 0; !client && (lock = update_lock(space, index)); index++)
         client = shm_lock_lasting_holder(lock);
     return client;
 }

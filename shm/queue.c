@@ -79,6 +79,9 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *queue,
         return SHM_FINISHED;
     if (RARELY(!shm_has_room(queue, 1, tuple->bytes))) {
         enum shm_status wait = shm_wait_for(op, &shared->writable.event, SHM_WAIT_ROOM);
+        /* Under a memory limit, a place may suit one producer's tuple and not another's. */
+        if (!queue->definition.memory_limit)
+            op->sleeper = SHM_SLEEPS_IN_TURN;
         if (!shm_has_room(queue, 1, tuple->bytes))
             return wait;
     }
@@ -113,7 +116,7 @@ enum shm_status shm_queue_put(struct shm_op *op, const struct shm_handle *queue,
     if (status == SHM_OK)
         status = shm_update_end(op, &shared->in, put(op, queue, tuple, head));
     if (status == SHM_OK)
-        shm_notify_tuple(queue, head);
+        shm_notify_tuple(queue, head, 0);
     return status;
 }
 
@@ -203,6 +206,7 @@ static HOT_INLINE enum shm_status await_oldest(struct shm_op *op, const struct s
     }
     struct spot found; /* so that the caller's can stay in registers */
     enum shm_status status = await(op, queue, 0, &found);
+    op->sleeper = SHM_SLEEPS_IN_TURN;
     *spot = found;
     *credit = 1;
     return status;
@@ -348,7 +352,7 @@ static enum shm_status clear(struct shm_op *op, const struct shm_handle *queue)
         status = shm_busy(op, &shared->in.lock);
     }
     status = shm_update_end(op, &shared->out, status);
-    shm_notify_left(queue);
+    shm_object_wake_all(queue);
     return status;
 }
 

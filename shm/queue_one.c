@@ -116,7 +116,7 @@ bool shm_queue_put_one(struct shm_space *space, const struct shm_handle *queue,
              USUALLY(shm_has_room(queue, 1, shm_load(&tensor->nbytes))) &&
                  put(&op, local, &known->in, tensor)))
         return false;
-    shm_notify_tuple(queue, ref);
+    shm_notify_tuple(queue, ref, 0);
     return true;
 }
 

@@ -16,7 +16,7 @@ static void free_if_held(struct shm_lock *lock, uint32_t client)
 enum shm_status shm_recover_updates(struct shm_op *op, uint32_t client)
 {
     struct shm_root *root = op->space->root;
-    for (uint32_t i = 0; i < SHM_LANES; i++) {
+    for (uint32_t i = 0; i < op->space->lane_count; i++) {
         struct shm_lane *lane = &root->lanes[i];
         if (shm_lock_holder(&lane->lock) != client)
             continue;

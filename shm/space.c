@@ -5,6 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define MOST_LANE_GROUPS 8
+
 void *shm_region_mmap(int fd, uint64_t bytes)
 {
     struct stat file;
@@ -42,13 +44,39 @@ void *shm_region_mmap(int fd, uint64_t bytes)
     return base;
 }
 
+/* Version 1 has other data in the place of the count. A count that cannot be true gives the least,
+ * and if that is wrong too, the heap is found damaged. */
+static uint32_t count_lanes(const struct shm_root *root, uint64_t bytes)
+{
+    uint64_t count = shm_load(&root->lane_count);
+    bool plausible = shm_load(&root->region.version) != 1 && count >= SHM_LEAST_LANES &&
+                     count <= SHM_MOST_LANES && (count & (count - 1)) == 0 &&
+                     shm_root_bytes((uint32_t)count) + 2 * (uint64_t)SHM_UNIT <= bytes;
+    return plausible ? (uint32_t)count : SHM_LEAST_LANES;
+}
+
+void shm_space_prefer_node(struct shm_space *space, uint32_t node)
+{
+    uint64_t wanted = shm_min(shm_load(&space->root->lane_groups), MOST_LANE_GROUPS);
+    uint32_t groups = 1;
+    while (groups < wanted)
+        groups *= 2;
+    uint32_t each = space->lane_count / groups;
+    space->own_lanes = space->root->lanes + (size_t)(node % groups) * each;
+    space->own_lane_mask = each - 1;
+}
+
 void shm_space_add(struct shm_space *space, uint32_t number, void *base, uint64_t bytes)
 {
     struct shm_mapping *mapping = &space->mappings[number % SHM_REGIONS];
     mapping->base = base;
     mapping->bytes = bytes;
-    if (number == SHM_ROOT_REGION)
+    if (number == SHM_ROOT_REGION) {
         space->root = base;
+        space->lane_count = count_lanes(base, bytes);
+        space->own_lanes = space->root->lanes;
+        space->own_lane_mask = space->lane_count - 1;
+    }
     /* [mapped] release: publishes the bounds to shm_space_find(). */
     atomic_store_explicit(&mapping->number, number, memory_order_release);
 }

@@ -124,7 +124,8 @@ static enum shm_status sweep_list(struct shm_op *op, struct shm_lane *lane, stru
 
 enum shm_status shm_sweep(struct shm_op *op, struct shm_sweep *sweep)
 {
-    for (uint64_t until = sweep->visited + SHM_STRETCH; sweep->list < SHM_LANES * SHM_CLASSES;) {
+    for (uint64_t until = sweep->visited + SHM_STRETCH;
+         sweep->list < op->space->lane_count * SHM_CLASSES;) {
         struct shm_lane *lane = &op->space->root->lanes[sweep->list / SHM_CLASSES];
         if (!shm_load(&lane->ever_used)) {
             sweep->list = (sweep->list / SHM_CLASSES + 1) * SHM_CLASSES;
@@ -183,7 +184,8 @@ bool shm_thorough_sweep_may_pay(struct shm_op *op)
     const struct shm_root *root = op->space->root;
     struct probe probe = {0};
     bool any_long_list = false;
-    for (const struct shm_lane *lane = root->lanes; lane < root->lanes + SHM_LANES; lane++)
+    for (const struct shm_lane *lane = root->lanes; lane < root->lanes + op->space->lane_count;
+         lane++)
         for (uint32_t i = 0; i < SHM_CLASSES && shm_load(&lane->ever_used); i++)
             if (shm_load(&lane->classes[i].count) > SHM_STRETCH)
                 any_long_list = probe.has_long_list[i] = true;

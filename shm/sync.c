@@ -9,6 +9,10 @@
 
 #define LOCK_SPINS 100
 
+/* The kernel wakes a sleeper only if its bits and the waker's have one in common. */
+#define KEY_BITS 31
+#define IN_TURN_BIT (UINT32_C(1) << KEY_BITS)
+
 int64_t shm_now(void)
 {
     struct timespec now;
@@ -23,16 +27,19 @@ SLOW_PATH void shm_futex_wake(_Atomic uint32_t *word)
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-/* Sleeps while the word is `value`, after adding `flag` to it. */
-static bool flag_and_sleep(_Atomic uint32_t *word, uint32_t value, uint32_t flag, int64_t until)
+/* Adds `flag` to the word and sleeps, unless the word, less its `flags`, is no longer `value`. */
+static bool flag_and_sleep(_Atomic uint32_t *word, uint32_t value, uint32_t flags, uint32_t flag,
+                           uint32_t bits, int64_t until)
 {
     uint32_t found = value;
-    if (!atomic_compare_exchange_strong(word, &found, value | flag) && found != (value | flag))
-        return true;
+    while (!atomic_compare_exchange_strong(word, &found, found | flag))
+        if ((found & ~flags) != value)
+            return true;
     SHM_CRASH_POINT("sleep.flagged");
     struct timespec deadline = {.tv_sec = until / SHM_SECOND, .tv_nsec = until % SHM_SECOND};
-    long result = syscall(SYS_futex, word, FUTEX_WAIT_BITSET, value | flag,
-                          until == SHM_NEVER ? NULL : &deadline, NULL, FUTEX_BITSET_MATCH_ANY);
+    long result = syscall(SYS_futex, word, FUTEX_WAIT_BITSET, found | flag,
+                          until == SHM_NEVER ? NULL : &deadline, NULL, bits);
+    SHM_CRASH_POINT("sleep.ended");
     return result == 0 || errno != EINTR;
 }
 
@@ -63,10 +70,11 @@ uint32_t shm_lock_lasting_holder(const struct shm_lock *lock)
 bool shm_lock_sleep(struct shm_lock *lock, int64_t until)
 {
     uint32_t holder = shm_lock_holder(lock);
-    return holder == 0 || flag_and_sleep(&lock->word, holder, SHM_LOCK_SLEEPERS, until);
+    return holder == 0 || flag_and_sleep(&lock->word, holder, SHM_LOCK_SLEEPERS, SHM_LOCK_SLEEPERS,
+                                         FUTEX_BITSET_MATCH_ANY, until);
 }
 
-/* The kernel clears the flag and wakes in one step. Were we stopped between the two, every later
+/* The kernel clears the flags and wakes in one step. Were we stopped between the two, every later
  * notifier would think that nobody sleeps. A waiter that has flagged the word but is not asleep yet
  * finds it changed, and flags it again. */
 SLOW_PATH void shm_event_wake(struct shm_event *event)
@@ -75,13 +83,31 @@ SLOW_PATH void shm_event_wake(struct shm_event *event)
     syscall(SYS_futex, &event->word, FUTEX_WAKE_OP, INT_MAX, 0L, &event->word, clear_flag);
 }
 
+static uint32_t bit_of(uint64_t key)
+{
+    return UINT32_C(1) << key % KEY_BITS;
+}
+
+bool shm_event_wake_next(struct shm_event *event)
+{
+    return syscall(SYS_futex, &event->word, FUTEX_WAKE_BITSET, 1, NULL, NULL, IN_TURN_BIT) > 0;
+}
+
+void shm_event_wake_key(struct shm_event *event, uint64_t key)
+{
+    syscall(SYS_futex, &event->word, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, bit_of(key));
+}
+
 void shm_event_force(struct shm_event *event)
 {
-    atomic_fetch_add(&event->word, 2);
+    atomic_fetch_add(&event->word, SHM_EVENT_STEP);
     shm_event_wake(event);
 }
 
-bool shm_event_sleep(struct shm_event *event, uint32_t seen, int64_t until)
+/* A sleeper for any change must not be taken for the next in turn, so it has a key's bit. */
+bool shm_event_sleep_as(struct shm_event *event, enum shm_sleeper sort, uint64_t key, uint32_t seen,
+                        int64_t until)
 {
-    return flag_and_sleep(&event->word, seen, SHM_EVENT_SLEEPERS, until);
+    return flag_and_sleep(&event->word, seen, SHM_EVENT_SLEEPERS, sort,
+                          sort == SHM_SLEEPS_IN_TURN ? IN_TURN_BIT : bit_of(key), until);
 }

@@ -1,17 +1,33 @@
 #include <shm/alloc.h>
 #include <shm/txn.h>
 
-/* Coprime with SHM_LANES, and not 1, which would move a thread onto the next client's lane. */
+/* Odd, so that it reaches every lane, and not 1, which would move a thread onto the next client's
+ * lane. */
 #define LANE_STRIDE 27
+
+/* A move leaves the thread's idle blocks behind, so it sits out a few collisions. More of them mean
+ * that another thread has the same usual lane. */
+#define COLLISIONS_BEFORE_MOVING 16
 
 _Thread_local struct shm_thread_hints shm_thread_hints;
 
 SLOW_PATH enum shm_status shm_lane_find(struct shm_op *op)
 {
-    for (uint32_t tried = 0; tried < SHM_LANES; tried++) {
+    const struct shm_space *space = op->space;
+    if (++op->hints->collisions < COLLISIONS_BEFORE_MOVING &&
+        shm_lock_spin(&op->lane->lock, space->client))
+        return SHM_OK;
+    op->hints->collisions = 0;
+    for (uint32_t tried = 0; tried <= space->own_lane_mask; tried++) {
         op->hints->lane_shift += LANE_STRIDE;
         op->lane = shm_usual_lane(op);
-        if (shm_lock_try(&op->lane->lock, op->space->client))
+        if (shm_lock_try(&op->lane->lock, space->client))
+            return SHM_OK;
+    }
+    /* Another node's lane serves for this one update. */
+    for (uint32_t i = 0; i < space->lane_count; i++) {
+        op->lane = &space->root->lanes[i];
+        if (shm_lock_try_once(&op->lane->lock, space->client))
             return SHM_OK;
     }
     return shm_busy(op, &op->lane->lock);

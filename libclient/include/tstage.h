@@ -111,10 +111,11 @@ struct tstage_connect_opts {
     /* How long to wait for a broker to appear, and for each of its answers, which get 5 s at
      * least. Default: 5 s. */
     int64_t timeout_ns;
-    /* How long a wait spins before it sleeps. Default: 50 us. Negative: not at all. Below 2 us, a
-     * call on a queue also never pauses that long to let a fast stream go in batches. */
+    /* How long a wait spins before it sleeps. Default: 50 us, but only one wait in 16 spins on an
+     * object whose last 8 were longer. Negative: not at all. Below 2 us, a call on a queue also
+     * never pauses that long to let a fast stream go in batches. */
     int64_t spin_ns;
-    const struct tstage_wait_hooks *hooks; /* must outlive the client */
+    const struct tstage_wait_hooks *hooks;          /* must outlive the client */
     const struct tstage_region_hooks *region_hooks; /* copied */
 };
 #define TSTAGE_CONNECT_OPTS(...) TSTAGE_OPTIONS(tstage_connect_opts, __VA_ARGS__)

@@ -55,6 +55,17 @@ static int timed_out(int status)
     return status == TSTAGE_TIMEOUT ? TSTAGE_OK : TSTAGE_FAILED_PRECONDITION;
 }
 
+/* Waits for the queue's next tuple, and finds it of the wrong shape. */
+static int refuse_tuple(void)
+{
+    const struct tstage_spec scalars[] = {{.dtype = TSTAGE_INT64}, {.dtype = TSTAGE_INT64}};
+    tstage_iterator *picky;
+    must(tstage_iterator_create(client, scalars, width, &picky));
+    must(tstage_iterator_make(picky, queue, 0, 1, WAIT_NS));
+    int status = tstage_iterator_get_next(picky, step.tensors, width, WAIT_NS);
+    return status == TSTAGE_INVALID_ARGUMENT ? TSTAGE_OK : TSTAGE_FAILED_PRECONDITION;
+}
+
 static int table_command(void)
 {
     int64_t key;
@@ -78,6 +89,10 @@ static int table_command(void)
         return tstage_queue_put(queue, values(), width, WAIT_NS);
     if (is("queue-get"))
         return tstage_queue_get(queue, step.tensors, width, WAIT_NS);
+    if (is("queue-peek"))
+        return tstage_queue_peek(queue, 0, step.tensors, width, WAIT_NS);
+    if (is("queue-refuse"))
+        return refuse_tuple();
     if (is("queue-clear"))
         return tstage_object_clear(queue, WAIT_NS);
     if (is("queue-destroy"))

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 from crash_scenarios import WATCHERS
-from crash_scene import DTYPES, CacheScene, Scene, report_of, stamp, values, waiters
+from crash_scene import DTYPES, CacheScene, Scene, report_of, stamp, stops, values, waiters
 from support.pages import MIB
 from support.processes import PATIENCE, in_thread, until
 from support.shell import NOBODY, needs_root, run
@@ -58,6 +58,24 @@ def test_memory_that_a_stopped_client_keeps_is_refused_in_its_name(commands, poi
         ):
             scene.client.empty(21 * MIB, "uint8")
         assert scene.client.empty(21 * MIB, "uint8", timeout=60).nbytes == 21 * MIB
+
+
+def test_a_feed_takes_puts_beside_a_reader_that_is_stopped_in_a_get(broker):
+    scene = Scene(broker.socket, "job")
+    with scene.actor(["feed-join", "feed-get"], "txn.published", TSTAGE_CRASH_STOPS="1") as actor:
+        scene.feed.wait_for_readers(3, timeout=PATIENCE)
+        scene.feed.put(values(1))
+        assert stops(actor)
+        scene.feed.put(values(2), timeout=0)
+    assert scene.aftermath()["feed"] == [[1, 2], [1, 2]]
+
+
+def test_a_feed_is_read_beside_a_producer_that_is_stopped_in_a_put(broker):
+    scene = Scene(broker.socket, "job")
+    scene.feed.put(values(1))
+    with scene.stopped_actor(["feed-put 2"], "feed.enqueued"):
+        assert [stamp(reader.get_next(timeout=0)) for reader in scene.readers] == [1, 1]
+    assert scene.aftermath()["feed"] == [[2], [2]]
 
 
 def test_a_filler_stopped_at_any_point_holds_up_no_reader_of_the_cache(broker):

@@ -106,6 +106,35 @@ static void a_stopped_holder_of_a_lane_does_not_block_allocation(void)
     CU_ASSERT_PTR_NOT_NULL(allocate(op, 64));
 }
 
+static void a_thread_that_keeps_colliding_moves_to_another_lane(void)
+{
+    struct shm_op *op = container_new(REGION_BYTES);
+    struct shm_lane *shared = shm_usual_lane(op);
+    for (int i = 0; i < 100 && shm_usual_lane(op) == shared; i++) {
+        /* The other thread is done by the second try, as it usually is. */
+        REQUIRE(shm_lock_try(&shared->lock, TEST_CLIENT));
+        CU_ASSERT_FALSE(shm_lane_enter_at_once(op));
+        shm_unlock(&shared->lock);
+        REQUIRE(shm_lane_find(op) == SHM_OK);
+        shm_lane_leave(op);
+        CU_ASSERT(i > 0 || shm_usual_lane(op) == shared);
+    }
+    CU_ASSERT(shm_usual_lane(op) != shared);
+}
+
+static void a_client_uses_another_nodes_lane_only_when_its_own_are_all_taken(void)
+{
+    struct shm_op *op = container_new(REGION_BYTES);
+    const struct shm_lane *lanes = op->space->root->lanes;
+    shm_store(&op->space->root->lane_groups, 3);
+    shm_space_prefer_node(op->space, 2);
+    for (int taken = 0; taken < SHM_LEAST_LANES; taken++) {
+        REQUIRE(shm_lane_enter(op) == SHM_OK);
+        CU_ASSERT(((op->lane - lanes) / 16 == 2) == (taken < 16));
+    }
+    CU_ASSERT(shm_lane_enter(op) == SHM_BUSY);
+}
+
 static void a_cut_that_is_undone_hands_out_no_block(void)
 {
     struct shm_op *op = container_new(REGION_BYTES);
@@ -141,6 +170,8 @@ const struct test_case test_cases[] = {
     CASE(a_block_is_reused_only_after_its_last_holder),
     CASE(holders_past_the_limit_are_refused),
     CASE(a_stopped_holder_of_a_lane_does_not_block_allocation),
+    CASE(a_thread_that_keeps_colliding_moves_to_another_lane),
+    CASE(a_client_uses_another_nodes_lane_only_when_its_own_are_all_taken),
     CASE(a_cut_that_is_undone_hands_out_no_block),
     CASE(only_an_empty_region_is_retired),
     {0},

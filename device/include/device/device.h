@@ -61,6 +61,11 @@ static inline struct device device_of_node(int node)
  * may use now. */
 bool device_bind(struct device device, struct device_problem *problem);
 
+/* How many NUMA nodes have CPUs. */
+uint32_t device_count_cpu_nodes(void);
+/* Which of those, counted from 0, the thread is running on. */
+uint32_t device_current_cpu_node(void);
+
 /* The colocation rule. An object on the host accepts everything. A placed one accepts a tensor on
  * its own node, and a thread that runs there. One in a GPU's memory accepts a tensor in the same,
  * and a thread anywhere. One that names a GPU accepts no client that has named another. */

@@ -16,7 +16,8 @@
 #define SHM_ROOT_REGION 1
 #define SHM_REGIONS 1024 /* a region's index in the root is its number modulo this */
 #define SHM_OBJECTS 16384
-#define SHM_LANES 64
+#define SHM_LEAST_LANES 64 /* a root has a power of two of them */
+#define SHM_MOST_LANES 512
 #define SHM_WAITS 8192
 #define SHM_CLASSES 128
 #define SHM_JOURNAL_STEPS 384
@@ -229,7 +230,7 @@ struct shm_format {
     shm_word ring_line_bytes;
 };
 
-#define SHM_SPARE_WORDS 6141
+#define SHM_SPARE_WORDS 6139
 
 struct shm_root {
     struct shm_region_header region;
@@ -257,10 +258,17 @@ struct shm_root {
 
     struct shm_format format;
     struct shm_event bells[SHM_SLOTS]; /* see watch.h */
+    shm_word lane_count;               /* fixed at creation; 0 for SHM_LEAST_LANES */
+    shm_word lane_groups;              /* a hint: among how many NUMA nodes clients divide them */
     shm_word spare[SHM_SPARE_WORDS];   /* zero; a new field takes its room from the front */
 
-    struct shm_lane lanes[SHM_LANES];
+    struct shm_lane lanes[];
 };
-_Static_assert(sizeof(struct shm_root) == 1382592 && offsetof(struct shm_root, lanes) == 723136 &&
+_Static_assert(sizeof(struct shm_root) == 723136 && sizeof(struct shm_lane) == 10304 &&
                    offsetof(struct shm_root, waits) == 329920,
                "layout changed");
+
+static inline uint64_t shm_root_bytes(uint32_t lanes)
+{
+    return sizeof(struct shm_root) + lanes * sizeof(struct shm_lane);
+}

@@ -9,7 +9,7 @@
 /* An unused line, which keeps a CPU's next-line prefetch off one that another CPU is writing. */
 #define SHM_GUARD _Alignas(SHM_LINE) char guard[SHM_LINE]
 
-/* Where tuples enter or leave. A queue locks each side by itself. A map or a feed locks only `in`,
+/* Where tuples enter or leave. A queue or a feed locks each side by itself. A map locks only `in`,
  * for both, but keeps the counters apart so that producers and consumers do not share their line.
  * Invariant: in - out is the number of ready tuples, and the payload of all tuples held. */
 struct shm_side {
@@ -174,20 +174,39 @@ static HOT_INLINE bool shm_has_room(const struct shm_handle *object, uint64_t tu
 }
 
 void shm_ring_watchers(const struct shm_handle *object, struct shm_signal *signal);
+void shm_wake_for_one(const struct shm_handle *object, struct shm_signal *signal, uint32_t sleepers,
+                      int64_t key);
 
-/* Tells the calls and the wait sets that wait for this signal to look again. */
-static HOT_INLINE void shm_notify(const struct shm_handle *object, struct shm_signal *signal)
+static HOT_INLINE void shm_notify_watchers(const struct shm_handle *object,
+                                           struct shm_signal *signal)
 {
-    shm_event_notify(&signal->event);
     /* [watch] pairs with shm_watch(). */
     if (RARELY(shm_load_in_order(&signal->watched) & 1))
         shm_ring_watchers(object, signal);
 }
 
-static HOT_INLINE void shm_notify_tuple(const struct shm_handle *object, shm_ref head)
+/* Tells the calls and the wait sets that wait for this signal to look again. */
+static HOT_INLINE void shm_notify(const struct shm_handle *object, struct shm_signal *signal)
+{
+    shm_event_notify(&signal->event);
+    shm_notify_watchers(object, signal);
+}
+
+/* The same, after a change that added one tuple with this key, or one place. It lets sleep those
+ * that cannot use it; see enum shm_sleeper. */
+static HOT_INLINE void shm_notify_one(const struct shm_handle *object, struct shm_signal *signal,
+                                      int64_t key)
+{
+    uint32_t sleepers = shm_event_count(&signal->event);
+    if (RARELY(sleepers))
+        shm_wake_for_one(object, signal, sleepers, key);
+    shm_notify_watchers(object, signal);
+}
+
+static HOT_INLINE void shm_notify_tuple(const struct shm_handle *object, shm_ref head, int64_t key)
 {
     shm_store(&object->shared->readable.latest, head);
-    shm_notify(object, &object->shared->readable);
+    shm_notify_one(object, &object->shared->readable, key);
 }
 
 /* For a reader that has just been notified: fetches the likely tuple while it finds the real one,
@@ -229,3 +248,8 @@ enum shm_status shm_object_finish(struct shm_op *op, const struct shm_handle *ob
 
 /* Makes everyone who waits on the object look again. */
 void shm_object_wake_all(const struct shm_handle *object);
+
+/* For the broker, now and then. A sleeper may have been stopped between its wake and its turn, so
+ * this wakes the others if there seems to be something for them. It does so once for each spell of
+ * activity: `last_seen` keeps the counts of the two events. */
+void shm_object_repeat_wakes(const struct shm_handle *object, uint32_t last_seen[2]);

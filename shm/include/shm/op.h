@@ -51,6 +51,7 @@ struct shm_want {
 /* Hints that a thread keeps from one operation to the next. The addresses are only prefetched. */
 struct shm_thread_hints {
     uint32_t lane_shift; /* how far contention has moved it from its client's lane */
+    uint32_t collisions; /* how often it has found that lane taken */
     uint32_t stash;      /* for the library; see libclient/stash.h */
     /* What its next allocation and put will write, if they are like the last. A stage of a pipeline
      * answers a tuple with one of its own, so a reader that wakes fetches these too. */
@@ -74,6 +75,7 @@ struct shm_op {
     struct shm_event *event;
     uint32_t seen;
     enum shm_wait_reason reason;
+    enum shm_sleeper sleeper;
     int64_t retry_at; /* with SHM_WAIT: try again by then, even if the event does not move */
     const volatile void
         *wanted_lines[2];  /* with SHM_WAIT: lines that the next attempt needs, or NULL */
@@ -147,6 +149,7 @@ static inline enum shm_status shm_wait_for(struct shm_op *op, struct shm_event *
     op->event = event;
     op->seen = shm_event_observe(event);
     op->reason = reason;
+    op->sleeper = SHM_SLEEPS_FOR_ANY;
     op->retry_at = SHM_NEVER;
     op->wanted_lines[0] = op->wanted_lines[1] = NULL;
     return SHM_WAIT;

@@ -39,4 +39,4 @@ void shm_pause_ask_for_turn(struct shm_root *root);
 /* A client that is checking the container, or 0. */
 uint32_t shm_find_checker(struct shm_root *root);
 /* The same, or else one that stays in the middle of an update, as a stopped process does. */
-uint32_t shm_find_obstructor(struct shm_root *root);
+uint32_t shm_find_obstructor(const struct shm_space *space);

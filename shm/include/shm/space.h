@@ -13,6 +13,9 @@ struct shm_mapping {
 
 struct shm_space {
     struct shm_root *root;
+    struct shm_lane *own_lanes; /* those that this process prefers */
+    uint32_t own_lane_mask;     /* their number, less one */
+    uint32_t lane_count;
     uint32_t client;               /* this process's id */
     _Atomic uint32_t tuples_taken; /* the source of serials; see SHM_OWNER_TAKEN */
     struct shm_mapping mappings[SHM_REGIONS];
@@ -26,6 +29,10 @@ void *shm_region_mmap(int fd, uint64_t bytes);
 void shm_space_add(struct shm_space *space, uint32_t number, void *base, uint64_t bytes);
 /* Forgets a region and leaves it mapped. False if there was none. */
 bool shm_space_remove(struct shm_space *space, uint32_t index);
+
+/* Keeps this process to the lanes of a NUMA node, so that neither they nor the blocks that they
+ * recycle cross between nodes for another process's sake. Only before its first update. */
+void shm_space_prefer_node(struct shm_space *space, uint32_t node);
 
 /* More than there can be blocks. It bounds a walk along links that may be garbage. */
 uint64_t shm_space_units(const struct shm_space *space);

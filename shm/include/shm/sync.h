@@ -77,39 +77,68 @@ static HOT_INLINE void shm_unlock(struct shm_lock *lock)
 bool shm_lock_sleep(struct shm_lock *lock, int64_t until);
 
 /* An event count. A waiter observes it, finds its condition false, and then waits for it to move.
- * Value:  twice the number of notifications, plus 1 while someone may be asleep.
- * Death:  a notification that the dead did not finish is repeated by the broker. A dead sleeper
- *         costs one needless wake. */
+ * Value:  the number of notifications times SHM_EVENT_STEP, plus a flag for each sort of sleeper
+ *         that there may be.
+ * Death:  a notification that the dead did not finish, or was woken for and did not use, is
+ *         repeated by the broker. A dead sleeper costs one needless wake. */
 struct shm_event {
     _Atomic uint32_t word;
 };
-#define SHM_EVENT_SLEEPERS UINT32_C(1)
+
+/* Which notifications of a single tuple or place (shm_notify_one()) wake a sleeper. Any other
+ * notification wakes them all. */
+enum shm_sleeper {
+    SHM_SLEEPS_FOR_ANY = 1,
+    /* Each wakes only one of these. It has to use what it was woken for, find that gone, or wake
+     * the others. */
+    SHM_SLEEPS_IN_TURN = 2,
+    SHM_SLEEPS_FOR_KEY = 4, /* those of its key, and of a few others */
+};
+#define SHM_EVENT_SLEEPERS UINT32_C(7)
+#define SHM_EVENT_STEP UINT32_C(8)
 
 static inline uint32_t shm_event_observe(const struct shm_event *event)
 {
-    /* [event] acquire: pairs with shm_event_notify(); test the condition only after this. */
+    /* [event] acquire: pairs with shm_event_count(); test the condition only after this. */
     return atomic_load_explicit(&event->word, memory_order_acquire) & ~SHM_EVENT_SLEEPERS;
 }
 
-static inline bool shm_event_has_sleepers(const struct shm_event *event)
+static inline uint32_t shm_event_sleepers(const struct shm_event *event)
 {
     return atomic_load_explicit(&event->word, memory_order_relaxed) & SHM_EVENT_SLEEPERS;
 }
 
+/* Moves the count, and returns the sorts of sleeper that the caller may have to wake. */
+static HOT_INLINE uint32_t shm_event_count(struct shm_event *event)
+{
+    /* [event] release: whoever observes the new count sees the change that it announces. It is
+     * sequentially consistent for the sake of [watch] and [wait]. */
+    uint32_t was = atomic_fetch_add(&event->word, SHM_EVENT_STEP);
+    SHM_CRASH_POINT("event.counted");
+    return was & SHM_EVENT_SLEEPERS;
+}
+
+/* Wakes all, and clears the flags. The next two leave the flags set. */
 void shm_event_wake(struct shm_event *event);
+/* False if none was asleep. */
+bool shm_event_wake_next(struct shm_event *event);
+void shm_event_wake_key(struct shm_event *event, uint64_t key);
 
 static HOT_INLINE void shm_event_notify(struct shm_event *event)
 {
-    /* [event] release: whoever observes the new count sees the change that it announces. It is
-     * sequentially consistent for the sake of [watch]. */
-    uint32_t was = atomic_fetch_add(&event->word, 2);
-    SHM_CRASH_POINT("event.counted");
-    if (RARELY(was & SHM_EVENT_SLEEPERS))
+    if (RARELY(shm_event_count(event)))
         shm_event_wake(event);
 }
 
-/* Notifies without trusting the sleepers flag, which a faulty client may have overwritten. */
+/* Notifies without trusting the flags, which a faulty client may have overwritten. */
 void shm_event_force(struct shm_event *event);
 
-/* Sleeps until the count is no longer `seen`, or `until`. False if a signal ended the sleep. */
-bool shm_event_sleep(struct shm_event *event, uint32_t seen, int64_t until);
+/* Sleeps until it is woken, or `until`, unless the count is no longer `seen`. False if a signal
+ * ended the sleep, in which case no wake was spent on it. */
+bool shm_event_sleep_as(struct shm_event *event, enum shm_sleeper sort, uint64_t key, uint32_t seen,
+                        int64_t until);
+
+static inline bool shm_event_sleep(struct shm_event *event, uint32_t seen, int64_t until)
+{
+    return shm_event_sleep_as(event, SHM_SLEEPS_FOR_ANY, 0, seen, until);
+}

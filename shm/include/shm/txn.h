@@ -30,10 +30,11 @@ enum shm_step_kind {
 
 static inline struct shm_lane *shm_usual_lane(const struct shm_op *op)
 {
-    return &op->space->root->lanes[(op->space->client + op->hints->lane_shift) % SHM_LANES];
+    const struct shm_space *space = op->space;
+    return &space->own_lanes[(space->client + op->hints->lane_shift) & space->own_lane_mask];
 }
 
-/* Takes any other lane, which becomes the thread's usual one. */
+/* Takes a lane after the usual one was found taken. It may become the thread's usual one. */
 enum shm_status shm_lane_find(struct shm_op *op);
 
 static HOT_INLINE void shm_lane_leave(struct shm_op *op)
@@ -55,7 +56,8 @@ static HOT_INLINE enum shm_status shm_lane_admit(struct shm_op *op)
 static HOT_INLINE enum shm_status shm_lane_enter(struct shm_op *op)
 {
     op->lane = shm_usual_lane(op);
-    if (RARELY(!shm_lock_try(&op->lane->lock, op->space->client)) && shm_lane_find(op) != SHM_OK)
+    if (RARELY(!shm_lock_try_once(&op->lane->lock, op->space->client)) &&
+        shm_lane_find(op) != SHM_OK)
         return SHM_BUSY;
     SHM_CRASH_POINT("lane.entered");
     return shm_lane_admit(op);
@@ -67,8 +69,10 @@ static HOT_INLINE bool shm_lane_enter_at_once(struct shm_op *op)
     const struct shm_root *root = op->space->root;
     op->lane = shm_usual_lane(op);
     OPAQUE(op->lane);
-    if (RARELY(!shm_lock_try_once(&op->lane->lock, op->space->client)))
+    if (RARELY(!shm_lock_try_once(&op->lane->lock, op->space->client))) {
+        op->hints->collisions++;
         return false;
+    }
     SHM_CRASH_POINT("lane.entered");
     /* [pause] as in shm_lane_admit(). */
     if (USUALLY(!(shm_load_acquire(&root->pause_ends) | shm_load(&root->damaged))))
