@@ -17,6 +17,7 @@ executable(
   'channel_tstage.c',
   'measure_channels.c',
   'measure_connect.c',
+  'measure_crowds.c',
   'measure_feed.c',
   'measure_lease.c',
   'measure_mutex.c',

@@ -72,7 +72,8 @@ static void *stay_idle(void *unused)
     return unused;
 }
 
-void run_workers(const struct trial *trial, int count, void (*work)(const struct trial *, int))
+static void fork_workers(const struct trial *trial, int count, bool pinned,
+                         void (*work)(const struct trial *, int))
 {
     pthread_barrierattr_t attributes;
     pthread_barrierattr_init(&attributes);
@@ -89,7 +90,8 @@ void run_workers(const struct trial *trial, int count, void (*work)(const struct
         /* A worker whose peer has failed would otherwise poll for ever. */
         if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)
             _exit(EXIT_FAILURE);
-        pin(count <= 2 ? worker : 0, count <= 2 ? 1 : 2);
+        if (pinned)
+            pin(count <= 2 ? worker : 0, count <= 2 ? 1 : 2);
         /* Page faults in record() would otherwise fall into the measurement. */
         if (worker == 0)
             madvise(shared, 16 << 20, MADV_POPULATE_WRITE);
@@ -105,6 +107,17 @@ void run_workers(const struct trial *trial, int count, void (*work)(const struct
     }
 }
 
+void run_workers(const struct trial *trial, int count, void (*work)(const struct trial *, int))
+{
+    fork_workers(trial, count, true, work);
+}
+
+void run_workers_unpinned(const struct trial *trial, int count,
+                          void (*work)(const struct trial *, int))
+{
+    fork_workers(trial, count, false, work);
+}
+
 void rendezvous(void)
 {
     pthread_barrier_wait(&shared->barrier);
@@ -117,7 +130,7 @@ tstage_client *connect_client(void)
     return client;
 }
 
-static uint64_t read_clock(clockid_t clock)
+uint64_t read_clock(clockid_t clock)
 {
     struct timespec time;
     clock_gettime(clock, &time);
@@ -228,7 +241,8 @@ int main(int argc, char **argv)
     } measurements[] = {
         {"handoff", measure_handoff}, {"wake", measure_wake},   {"stream", measure_stream},
         {"connect", measure_connect}, {"mutex", measure_mutex}, {"write", measure_write},
-        {"feed", measure_feed},       {"lease", measure_lease},
+        {"feed", measure_feed},       {"lease", measure_lease}, {"sleepers", measure_sleepers},
+        {"scaling", measure_scaling},
     };
     if (argc != 5)
         die("usage: trial MEASUREMENT CONTENDER MILLISECONDS PARAMETER");

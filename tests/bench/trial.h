@@ -5,6 +5,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <time.h>
 
 #include <tstage.h>
 
@@ -22,6 +23,8 @@ void measure_lease(const struct trial *trial);
 void measure_mutex(const struct trial *trial);
 void measure_write(const struct trial *trial);
 void measure_feed(const struct trial *trial);
+void measure_sleepers(const struct trial *trial);
+void measure_scaling(const struct trial *trial);
 
 /* ---- Failures end the trial ---- */
 
@@ -41,6 +44,9 @@ void *shared_memory(size_t bytes);
 /* Runs work(trial, 0 to count - 1) in child processes and waits for all. One or two workers get a
  * CPU each; more share those two CPUs as the scheduler sees fit. */
 void run_workers(const struct trial *trial, int count, void (*work)(const struct trial *, int));
+/* The same, on all the CPUs that the trial may use. */
+void run_workers_unpinned(const struct trial *trial, int count,
+                          void (*work)(const struct trial *, int));
 
 /* Waits until every worker has got here. */
 void rendezvous(void);
@@ -50,6 +56,7 @@ tstage_client *connect_client(void);
 
 /* ---- Figures ---- */
 
+uint64_t read_clock(clockid_t clock);
 uint64_t now_ns(void);
 
 /* The CPU time of each worker between these two calls adds up to cpu_ns(). */
