@@ -13,21 +13,22 @@ ROUNDS = 20_000
 CALLS = ["tensor_alloc", "queue_put", "queue_get", "tensor_release"]
 
 
-def configuration():
-    def read(name):
-        return json.loads((BUILD / f"meson-info/intro-{name}.json").read_text())
-
-    compiler = read("compilers")["host"]["c"]
-    options = {option["name"]: option["value"] for option in read("buildoptions")}
-    sanitized = options["b_sanitize"] not in ("none", [])
-    major = compiler["version"].split(".")[0]
-    return os.uname().machine, compiler["id"], major, options["optimization"], sanitized
+def is_the_default_build(program):
+    listed = json.loads((BUILD / "meson-info/intro-buildoptions.json").read_text())
+    options = {option["name"]: option["value"] for option in listed}
+    compilers = set(re.findall(rb"(GCC): \(.*?\) (\d+)\.|(clang) version", program.read_bytes()))
+    return (
+        os.uname().machine == "x86_64"
+        and compilers == {(b"GCC", b"12", b"")}
+        and options["optimization"] == "3"
+        and options["b_sanitize"] in ("none", [])
+    )
 
 
 @needs("valgrind")
 def test_a_hand_off_with_threads_takes_at_most_900_instructions(broker, tmp_path):
     program = built("tests/integration/hand_off")
-    if configuration() != ("x86_64", "gcc", "12", "3", False):
+    if not is_the_default_build(program):
         pytest.skip("the budget is for the default build by GCC 12 on x86-64")
 
     def instructions(rounds):
