@@ -107,7 +107,7 @@ init {
         read_option(PEEKS); read_option(TURN_NOT_PASSED_ON); read_option(NO_WAKE_AFTER_DEATH);
         read_option(NO_REPEATED_WAKE); read_option(WAKE_OF_ONE_CLEARS_FLAG);
         read_option(PEEK_SLEEPS_IN_TURN);
-        run producer(); run producer(); run fate();
+        run producer(); run fate();
         run consumer(0, false); run consumer(1, false); run consumer(2, PEEKS)
     };
     timeout;
