@@ -1,6 +1,6 @@
 /* An input is a list of edits to the files that a real client and broker have left. The broker then
- * adopts them, reaps their client, and walks and removes what it has adopted. What it refuses has
- * to stay as it was. $TSTAGE_FUZZ_STORE names an empty tmpfs folder. */
+ * adopts them, reaps their client, and walks, evicts and removes what it has adopted. What it
+ * refuses has to stay as it was. $TSTAGE_FUZZ_STORE names an empty tmpfs folder. */
 #include "harness.h"
 
 #include <dirent.h>
@@ -12,7 +12,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define MAX_FILES 4
+#define FILES 4 /* the container's, the root, a region for a large tensor, and the cache's */
 #define MAX_BYTES (4 * MIB)
 #define MAX_WORDS 16384
 #define MAX_EDITS 32
@@ -23,7 +23,7 @@ struct file {
     uint64_t words[MAX_BYTES / sizeof(uint64_t)];
 };
 
-static struct file originals[MAX_FILES], files[MAX_FILES], found;
+static struct file originals[FILES], files[FILES], found;
 static size_t file_count;
 static const char *store;
 static int folder;
@@ -33,6 +33,38 @@ static struct {
     uint32_t file, index;
 } used[MAX_WORDS];
 static size_t used_count;
+
+/* A cache with garbage, a pin and a claim; a snapshot with a reader; leases in every state; and a
+ * watch. */
+static void furnish_shared_state(tstage_client *client, tstage_object *queue, tstage_tensor **pair)
+{
+    const struct tstage_object_opts *definition = tstage_object_definition(queue);
+    struct tstage_object_opts pairs =
+        TSTAGE_OBJECT_OPTS(.components = definition->components, .component_count = 2);
+    tstage_object *cache, *snapshot;
+    tstage_tensor *held[2];
+    tstage_lease *leases[3];
+    tstage_wait_set *set;
+    bool hit;
+    REQUIRE(!tstage_cache_open(client, "cache", &pairs, &cache) &&
+            !tstage_cache_bind(cache, "contents", 0));
+    pairs.capacity = 2;
+    REQUIRE(!tstage_snapshot_open(client, "snapshot", &pairs, &snapshot));
+    for (int i = 0; i < 3; i++)
+        REQUIRE(!tstage_cache_put(cache, &i, sizeof(i), pair, 2, 0, NULL) &&
+                !tstage_cache_get(cache, &i, sizeof(i), held, 2, &hit) && hit &&
+                (i > 0 || !tstage_object_clear(cache, 0)) &&
+                !tstage_snapshot_publish(snapshot, NULL, pair, 2, 0) &&
+                !tstage_snapshot_latest(snapshot, 0, NULL, held, 2, 0) &&
+                !tstage_queue_put(queue, pair, 2, 0) &&
+                !tstage_queue_lease(queue, held, 2, 0, &leases[i]));
+    tstage_lease_release(leases[1]);
+    REQUIRE(!tstage_lease_ack(&leases[0], 0) &&
+            !tstage_cache_get_or_claim(cache, "", 0, held, 2, 0, &hit) &&
+            !tstage_wait_set_create(&set) &&
+            !tstage_wait_set_add(set, 0, &TSTAGE_WATCH_OPTS(.object = snapshot)) &&
+            !tstage_wait_set_wait(set, &(uint64_t){0}, 1, &(size_t){0}, SHM_MS));
+}
 
 /* Leaves something of every kind behind, in a client that dies holding it. */
 static void furnish(const char *socket)
@@ -65,12 +97,13 @@ static void furnish(const char *socket)
     REQUIRE(
         !tstage_iterator_get_next(reader, held, 2, 0) && !tstage_queue_get(queue, held, 2, 0) &&
         !tstage_tensor_alloc(client, &(struct tstage_spec){TSTAGE_UINT8, 1, {MIB}}, NULL, held));
+    furnish_shared_state(client, queue, pair);
     tstage_map_get(map, 9, NULL, held, 2, SHM_MS);
 }
 
 static void leave_files(void)
 {
-    const char *args[] = {"--hugetlbfs", store, "--max-memory", "6M", NULL};
+    const char *args[] = {"--hugetlbfs", store, "--max-memory", "9M", NULL};
     tstage_broker *first;
     REQUIRE(!tstage_broker_start(
         &TSTAGE_BROKER_OPTS(.program = getenv("TSTAGE_FUZZ_TSTAGED"), .args = args), &first));
@@ -118,7 +151,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     leave_files();
     struct dirent **entries;
     file_count = (size_t)scandir(store, &entries, is_ours, alphasort);
-    REQUIRE(file_count == 3);
+    REQUIRE(file_count == FILES);
     for (uint32_t i = 0; i < file_count; i++) {
         struct file *file = &originals[i];
         memcpy(file->name, entries[i]->d_name, strlen(entries[i]->d_name) + 1);
@@ -131,6 +164,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
         }
     }
     free(entries);
+    REQUIRE(used_count < MAX_WORDS);
     harness_start(store);
     return 0;
 }
@@ -179,6 +213,19 @@ static void require_untouched(void)
     }
 }
 
+static void evict_all(struct container *container)
+{
+    const struct object *object;
+    TAILQ_FOREACH (object, &container->catalog.objects, link) {
+        struct shm_op op;
+        uint64_t bytes = UINT64_MAX;
+        container_op(container, &op);
+        if (object->handle.kind->evict && !container_is_damaged(container))
+            while (object->handle.kind->evict(&op, &object->handle, &bytes) == SHM_UNFINISHED)
+                ;
+    }
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct input input = {data, size};
@@ -197,6 +244,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         harness_exercise(container);
         if (container->refusal)
             require_untouched();
+        evict_all(container);
         EACH_SAFELY (struct object, object, &container->catalog.objects)
             object_destroy(container, object);
         harness_exercise(container);
