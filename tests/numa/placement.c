@@ -99,6 +99,41 @@ CASE(ordinary_arrays_and_variables_land_on_the_objects_node)
     EXPECT(node_of_pages(tensor) == 1);
 }
 
+CASE(entries_land_on_their_caches_node_beside_another_cache)
+{
+    run_on(CPUS_OF_NODE_0);
+    OK(start_broker("auto"));
+    static char bytes[MIB];
+    memset(bytes, 7, sizeof(bytes));
+    struct tstage_spec spec = {TSTAGE_UINT8, 1, {-1}};
+    for (int node = 0; node < 2; node++) {
+        run_on(node ? CPUS_OF_NODE_1 : CPUS_OF_NODE_0);
+        tstage_client *client = connect_on(NULL);
+        const char *device = node ? "numa:1" : "numa:0";
+        tstage_object *cache = NULL;
+        OK(tstage_cache_open(
+            client, device,
+            &TSTAGE_OBJECT_OPTS(.components = &spec, .component_count = 1, .device = device),
+            &cache));
+        /* One entry is packed into a slab, and the other has a block of its own. */
+        for (int64_t size = 64; size <= MIB; size *= MIB / 64) {
+            tstage_tensor *tensor = NULL;
+            bool found = false;
+            OK(tstage_tensor_wrap(client, &(struct tstage_spec){TSTAGE_UINT8, 1, {size}}, bytes,
+                                  NULL, &tensor));
+            OK(tstage_cache_put(cache, &size, sizeof(size), &tensor, 1, 0, NULL));
+            OK(tstage_cache_get(cache, &size, sizeof(size), &tensor, 1, &found));
+            EXPECT(found && memcmp(tstage_tensor_data(tensor), bytes, (size_t)size) == 0);
+            EXPECT(strcmp(tstage_tensor_device(tensor), device) == 0);
+            EXPECT(node_of_pages(tensor) == node);
+        }
+        if (node == 1)
+            REFUSED(tstage_cache_open(client, "numa:0", NULL, &cache), TSTAGE_COLOCATION_ERROR,
+                    "numa:0");
+        OK(tstage_check(client, TSTAGE_FOREVER));
+    }
+}
+
 CASE(container_placed_as_a_whole_holds_its_pages_and_clients)
 {
     run_on(CPUS_OF_NODE_0);
