@@ -96,8 +96,10 @@ int region_begin(struct container *container, const struct region_plan *plan, st
     if (shm_place_is_gpu(plan->place))
         settle_for_base_pages(region);
     if (!map_and_bind(container, region)) {
+        /* It has no pages yet. Among the discards it would count against the next attempt. */
         int cause = errno;
-        region_free(container, region, true);
+        region_free(container, region, false);
+        store_erase_region(&container->broker->store, &container->entry, plan->number);
         return cause;
     }
     SHM_CRASH_POINT("region.begun");

@@ -6,7 +6,7 @@ import re
 import pytest
 from support.pages import MIB
 from support.processes import Peer, in_thread, until
-from support.shell import run
+from support.shell import needs, run
 
 import tstage
 
@@ -114,3 +114,24 @@ def test_page_cache_in_the_cgroup_counts_as_free(
 
 def test_default_limit_is_half_of_the_cgroups(filler, in_small_cgroup, no_reserved_pages):
     assert "--max-memory is 64 MiB" in fill("80M", through=in_small_cgroup, status=1).stderr
+
+
+SLOW_TRUNCATE = """
+#include <sys/syscall.h>
+#include <unistd.h>
+int ftruncate64(int fd, off_t bytes)
+{
+    usleep(3000); /* longer than a slice of the broker's loop */
+    return syscall(SYS_ftruncate, fd, bytes);
+}
+"""
+
+
+@needs("cc")
+def test_a_slow_brokers_vain_try_for_hugetlb_pages_takes_nothing_from_the_limit(
+    tmp_path, monkeypatch
+):
+    run("cc", "-shared", "-fPIC", "-o", tmp_path / "slow.so", "-xc", "-", input=SLOW_TRUNCATE)
+    monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "slow.so"))
+    with tstage.Broker(max_memory=64 * MIB) as broker, broker.connect() as client:
+        assert client.empty(40 * MIB, "uint8").nbytes == 40 * MIB
