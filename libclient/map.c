@@ -2,6 +2,7 @@
 #include "driver.h"
 #include "get.h"
 #include "open.h"
+#include "pace.h"
 #include "put.h"
 #include "warm.h"
 
@@ -47,9 +48,22 @@ HOT_PATH int tstage_map_put(tstage_object *map, int64_t key, const int32_t *indi
                : put(map, key, indices, values, count, timeout_ns);
 }
 
+/* Follows a get or a pop, before which the event was at `count`. */
+static HOT_INLINE enum shm_status note_if_empty(tstage_object *map, uint32_t count,
+                                                enum shm_status status)
+{
+    const struct shm_object *shared = map->handle.shared;
+    pace_note_empty_at(map, status == SHM_OK && !shm_tuples_held(shared) ? count : NOT_EMPTY);
+    shm_lines_set(&map->known_rings.next_lines, 0, &shared->in);
+    shm_lines_set(&map->known_rings.next_lines, 1, &shared->out);
+    return status;
+}
+
 static enum shm_status attempt_get(struct call *call, struct shm_read *read)
 {
-    return shm_map_get(&call->op, &call->object->handle, call->key, read);
+    uint32_t count = pace_watch(call->object, call->timeout_ns);
+    return note_if_empty(call->object, count,
+                         shm_map_get(&call->op, &call->object->handle, call->key, read));
 }
 
 static SLOW_PATH HOT_PATH int get(tstage_object *map, int64_t key, const int32_t *indices,
@@ -61,13 +75,13 @@ static SLOW_PATH HOT_PATH int get(tstage_object *map, int64_t key, const int32_t
 static HOT_INLINE bool get_one(tstage_object *map, int64_t key, tstage_tensor *tensor,
                                int64_t timeout_ns)
 {
-    (void)timeout_ns;
+    uint32_t count = pace_watch(map, timeout_ns);
     struct shm_op op;
     struct shm_read read;
     shm_op_init(&op, &map->client->space, SHM_PLACE_HOST);
     read.wanted = 1;
     read.accepts = NULL;
-    if (shm_map_get(&op, &map->handle, key, &read) != SHM_OK)
+    if (note_if_empty(map, count, shm_map_get(&op, &map->handle, key, &read)) != SHM_OK)
         return false;
     tensor_bind_read(tensor, &read, 0);
     return true;
@@ -94,7 +108,9 @@ int tstage_map_peek(tstage_object *map, int64_t key, const int32_t *indices, tst
 
 static enum shm_status attempt_pop(struct call *call, struct shm_read *read)
 {
-    return shm_map_pop(&call->op, &call->object->handle, &call->key, read);
+    uint32_t count = pace_watch(call->object, call->timeout_ns);
+    return note_if_empty(call->object, count,
+                         shm_map_pop(&call->op, &call->object->handle, &call->key, read));
 }
 
 HOT_PATH int tstage_map_pop(tstage_object *map, int64_t *key, const int32_t *indices,

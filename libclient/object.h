@@ -6,6 +6,7 @@
 #include <shm/queue_one.h>
 
 #define OBJECT_CLOSING (UINT64_C(1) << 63)
+#define LONG_WAITS_TO_STOP_SPINNING 8
 
 struct tstage_object {
     tstage_client *client;
@@ -15,8 +16,9 @@ struct tstage_object {
     _Atomic uint64_t uses;
     _Atomic uint32_t references;            /* the handle, and one while it is open */
     _Atomic uint64_t moved_at_last_poll[2]; /* for pace.c: the counters of tuples out and in */
-    _Atomic int64_t version_read;           /* the last that this handle read from a snapshot */
-    _Atomic uint32_t long_waits;            /* for wait.c: how many in a row have had to sleep */
+    _Atomic uint32_t empty_at;    /* for pace.c: the count of the event when it was last drained */
+    _Atomic int64_t version_read; /* the last that this handle read from a snapshot */
+    _Atomic uint32_t long_waits;  /* for wait.c: how many in a row have had to sleep */
     _Atomic uint32_t stalled_by;  /* the holder of a lock for which a poll waited in vain, or 0 */
     _Atomic uint32_t bound_in;    /* the generation in which a cache's handle was bound */
     struct shm_contents contents; /* that it is bound to; under the client's guard */
@@ -48,6 +50,13 @@ static inline void object_leave(tstage_object *object)
     if (RARELY(atomic_fetch_sub_explicit(&object->uses, 1, memory_order_acq_rel) ==
                (OBJECT_CLOSING | 1)))
         object_unopen(object);
+}
+
+/* Whether spinning is likely to pay; see wait.c. */
+static inline bool object_waits_are_short(const tstage_object *object)
+{
+    return atomic_load_explicit(&object->long_waits, memory_order_relaxed) <
+           LONG_WAITS_TO_STOP_SPINNING;
 }
 
 /* For messages: the arguments of OBJECT_FORMAT. */

@@ -2,6 +2,7 @@
 
 #define GOOD_BATCH 64
 #define PAUSE (2 * SHM_US)
+#define SPINS_PER_CLOCK 32
 
 SLOW_PATH void pace_after_batch(const tstage_object *queue, int64_t timeout_ns, uint64_t batch)
 {
@@ -12,4 +13,25 @@ SLOW_PATH void pace_after_batch(const tstage_object *queue, int64_t timeout_ns, 
         return;
     for (int64_t until = shm_now() + PAUSE; shm_now() < until;)
         shm_pause();
+}
+
+/* The clock is first read when a quick reply would have come. */
+SLOW_PATH uint32_t pace_await_tuple(const tstage_object *table, int64_t timeout_ns, uint32_t seen)
+{
+    const struct shm_handle *handle = &table->handle;
+    if (timeout_ns == 0 || table->client->spin_ns < PAUSE || !object_waits_are_short(table))
+        return NOT_EMPTY;
+    int64_t until = 0;
+    for (uint32_t spins = 1;; spins++) {
+        uint32_t count = shm_event_observe(&handle->shared->readable.event);
+        if (count != seen) {
+            shm_expect_tuple(&table->client->space, handle, &table->known_rings.next_lines);
+            return count;
+        }
+        shm_pause();
+        if (spins == SPINS_PER_CLOCK)
+            until = shm_now() + PAUSE;
+        else if (spins % SPINS_PER_CLOCK == 0 && shm_now() >= until)
+            return NOT_EMPTY;
+    }
 }

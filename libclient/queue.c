@@ -28,12 +28,21 @@ static SLOW_PATH HOT_PATH int put(tstage_object *queue, tstage_tensor *const *va
                      timeout_ns);
 }
 
+static SLOW_PATH HOT_PATH bool poll_and_put_one(tstage_object *queue, struct shm_block *block,
+                                                int64_t timeout_ns)
+{
+    pace_put(queue, timeout_ns);
+    return shm_queue_put_one(&queue->client->space, &queue->handle, &queue->known_rings, block,
+                             true);
+}
+
 static HOT_INLINE bool put_one(tstage_object *queue, int64_t key, struct shm_block *block,
                                int64_t timeout_ns)
 {
     (void)key;
-    pace_put(queue, timeout_ns);
-    return shm_queue_put_one(&queue->client->space, &queue->handle, &queue->known_rings, block);
+    return USUALLY(shm_queue_put_one(&queue->client->space, &queue->handle, &queue->known_rings,
+                                     block, false)) ||
+           poll_and_put_one(queue, block, timeout_ns);
 }
 
 HOT_PATH int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values, size_t count,
@@ -44,15 +53,22 @@ HOT_PATH int tstage_queue_put(tstage_object *queue, tstage_tensor *const *values
                : put(queue, values, count, timeout_ns);
 }
 
+static void pace_attempt(const struct call *call)
+{
+    if (call->started)
+        pace_get_again(call->object);
+    else
+        pace_get(call->object, call->timeout_ns);
+}
+
 /* A get that has waited has the shorter way too, since this attempt is what its latency is. */
 static enum shm_status attempt_get(struct call *call, struct shm_read *read)
 {
     tstage_object *queue = call->object;
     struct shm_taken taken = {.spec = &read->refused};
-    if (!call->started) {
-        pace_get(queue, call->timeout_ns);
-    } else if (queue->warm_kind &&
-               shm_queue_get_one(call->op.space, &queue->handle, &queue->known_rings, &taken)) {
+    pace_attempt(call);
+    if (call->started && queue->warm_kind &&
+        shm_queue_get_one(call->op.space, &queue->handle, &queue->known_rings, &taken)) {
         read->tuple.parts[0] = taken.block;
         read->cells[0] = NULL;
         read->shared = taken.has_readers;
@@ -95,8 +111,7 @@ HOT_PATH int tstage_queue_get(tstage_object *queue, tstage_tensor **out, size_t 
 
 static enum shm_status attempt_lease(struct call *call, struct shm_read *read)
 {
-    if (!call->started)
-        pace_get(call->object, call->timeout_ns);
+    pace_attempt(call);
     return shm_queue_lease(&call->op, &call->object->handle, read, call->lease);
 }
 

@@ -7,9 +7,8 @@
 
 /* Longer than the scheduler keeps a runnable holder off its CPU. Any timeout allows this much. */
 #define LOCK_GRACE (500 * SHM_MS)
-#define LOCK_SLICE (50 * SHM_MS)
+#define LONGEST_LOCK_SLICE (50 * SHM_MS)
 #define SPINS_PER_CLOCK 64
-#define LONG_WAITS_TO_STOP_SPINNING 8
 #define WAITS_PER_PROBE 16
 
 void end_wait(struct call *call)
@@ -101,7 +100,7 @@ static bool spin_if_it_pays(struct call *call, int64_t *now, int64_t until)
         return spin(&call->op, now, until);
     _Atomic uint32_t *record = &call->object->long_waits;
     uint32_t long_waits = atomic_load_explicit(record, memory_order_relaxed);
-    bool moved = (long_waits < LONG_WAITS_TO_STOP_SPINNING || long_waits % WAITS_PER_PROBE == 0) &&
+    bool moved = (object_waits_are_short(call->object) || long_waits % WAITS_PER_PROBE == 0) &&
                  spin(&call->op, now, until);
     if (!moved || long_waits)
         atomic_store_explicit(record, moved ? 0 : long_waits + 1, memory_order_relaxed);
@@ -117,7 +116,7 @@ int await_event(struct call *call, int64_t now)
     int64_t until = shm_earlier(call->deadline, op->retry_at);
     if (spin_if_it_pays(call, &now, until)) {
         if (op->reason == SHM_WAIT_TUPLE || op->reason == SHM_WAIT_KEY)
-            shm_expect_tuple(op, &call->object->handle);
+            shm_expect_tuple(op->space, &call->object->handle, &op->wanted_lines);
         return TSTAGE_OK;
     }
     /* A mutex's waiter has announced itself, with its ticket. */
@@ -147,7 +146,9 @@ int await_lock(struct call *call, int64_t now)
     int status = announce_wait(call, SHM_WAIT_LOCK, now);
     if (status != TSTAGE_OK)
         return status;
-    bool signalled = !shm_lock_sleep(lock, shm_earlier(deadline, now + LOCK_SLICE));
+    /* An unlock may miss a sleeper, who then loses no more time than it has waited already. */
+    int64_t slice = shm_earlier(SHM_MS + now - call->busy_since, LONGEST_LOCK_SLICE);
+    bool signalled = !shm_lock_sleep(lock, shm_earlier(deadline, now + slice));
     return signalled || shm_lock_holder(lock) == holder ? check_interrupt(call) : TSTAGE_OK;
 }
 

@@ -126,8 +126,8 @@ static enum shm_status read_locked(struct shm_op *op, const struct shm_handle *m
             op->sleeper = SHM_SLEEPS_FOR_KEY;
         else if (read->wanted == shm_all_components(map->definition.component_count))
             op->sleeper = SHM_SLEEPS_IN_TURN;
-        op->wanted_lines[0] = &shared->in;
-        op->wanted_lines[1] = &shared->out;
+        shm_lines_set(&op->wanted_lines, 0, &shared->in);
+        shm_lines_set(&op->wanted_lines, 1, &shared->out);
         return status;
     }
 

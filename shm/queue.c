@@ -182,8 +182,9 @@ static SLOW_PATH enum shm_status await(struct shm_op *op, const struct shm_handl
     if (status != SHM_END || (finished && shm_tuples_held(shared) <= position))
         return status;
     if (spot->ring.rte) {
-        op->wanted_lines[0] = &spot->ring.rte->prod;
-        op->wanted_lines[1] = shm_ring_slot(&spot->ring, shm_ring_tail(&spot->ring.rte->prod));
+        shm_lines_set(&op->wanted_lines, 0, &spot->ring.rte->prod);
+        shm_lines_set(&op->wanted_lines, 1,
+                      shm_ring_slot(&spot->ring, shm_ring_tail(&spot->ring.rte->prod)));
     }
     return wait;
 }

@@ -77,10 +77,10 @@ static HOT_INLINE void advance(struct shm_op *op, struct shm_side *side, uint64_
 }
 
 static HOT_INLINE bool put(struct shm_op *op, const struct shm_handle *queue,
-                           struct shm_known_ring *known, struct shm_block *tensor)
+                           struct shm_known_ring *known, struct shm_block *tensor, uint64_t bytes)
 {
     struct shm_side *in = &queue->shared->in;
-    uint64_t credit = shm_load(&in->queue.credit), bytes = shm_load(&tensor->nbytes);
+    uint64_t credit = shm_load(&in->queue.credit);
     if (RARELY(!credit || shm_load(&queue->shared->finished)) ||
         !(is_known(in, known) || learn_ring(op->space, shm_load(&in->queue.ring), known)))
         return false;
@@ -103,7 +103,7 @@ static HOT_INLINE bool put(struct shm_op *op, const struct shm_handle *queue,
 }
 
 bool shm_queue_put_one(struct shm_space *space, const struct shm_handle *queue,
-                       struct shm_known_rings *known, struct shm_block *tensor)
+                       struct shm_known_rings *known, struct shm_block *tensor, bool may_poll)
 {
     struct shm_op op;
     struct shm_handle copy;
@@ -111,10 +111,11 @@ bool shm_queue_put_one(struct shm_space *space, const struct shm_handle *queue,
     struct shm_side *in = &local->shared->in;
     shm_ref ref = shm_block_ref(tensor);
     shm_expect_put(&shm_thread_hints, local);
-    if (!begin(&op, space, local, in) ||
-        !end(&op, in,
-             USUALLY(shm_has_room(queue, 1, shm_load(&tensor->nbytes))) &&
-                 put(&op, local, &known->in, tensor)))
+    if (!begin(&op, space, local, in))
+        return false;
+    uint64_t bytes = shm_load(&tensor->nbytes);
+    bool fits = may_poll ? shm_has_room(queue, 1, bytes) : shm_had_room(queue, 1, bytes);
+    if (!end(&op, in, USUALLY(fits) && put(&op, local, &known->in, tensor, bytes)))
         return false;
     shm_notify_tuple(queue, ref, 0);
     return true;
@@ -129,9 +130,10 @@ struct oldest {
 
 /* Describes the oldest tuple in *taken, with every check that shm_read_prepare() makes. */
 static HOT_INLINE bool find_oldest(const struct shm_op *op, const struct shm_handle *queue,
-                                   struct shm_known_ring *known, struct oldest *oldest,
+                                   struct shm_known_rings *rings, struct oldest *oldest,
                                    struct shm_taken *taken)
 {
+    struct shm_known_ring *known = &rings->out;
     const struct shm_side *out = &queue->shared->out;
     if (shm_leases_may_be_returned(out) ||
         !(is_known(out, known) || (shm_rings_ahead(queue->shared) &&
@@ -142,6 +144,8 @@ static HOT_INLINE bool find_oldest(const struct shm_op *op, const struct shm_han
     oldest->credit = shm_consumer_credit(op->space, out, &oldest->ring, oldest->tail);
     if (RARELY(!oldest->credit))
         return false;
+    shm_lines_set(&rings->next_lines, 0, &oldest->ring.rte->prod);
+    shm_lines_set(&rings->next_lines, 1, shm_ring_slot(&oldest->ring, oldest->tail + 1));
 
     struct shm_span span;
     if (!shm_block_is_at(op->space, *shm_ring_slot(&oldest->ring, oldest->tail), SHM_UNIT, &span))
@@ -154,7 +158,7 @@ static HOT_INLINE bool find_oldest(const struct shm_op *op, const struct shm_han
 }
 
 static HOT_INLINE bool get(struct shm_op *op, const struct shm_handle *queue,
-                           struct shm_known_ring *known, struct shm_taken *taken)
+                           struct shm_known_rings *known, struct shm_taken *taken)
 {
     struct oldest oldest;
     if (!find_oldest(op, queue, known, &oldest, taken))
@@ -178,7 +182,7 @@ bool shm_queue_get_one(struct shm_space *space, const struct shm_handle *queue,
     struct shm_handle copy;
     const struct shm_handle *local = localize(&copy, queue);
     struct shm_side *out = &local->shared->out;
-    if (!begin(&op, space, local, out) || !end(&op, out, get(&op, local, &known->out, taken)))
+    if (!begin(&op, space, local, out) || !end(&op, out, get(&op, local, known, taken)))
         return false;
     shm_notify_left(queue);
     return true;
@@ -198,7 +202,7 @@ static HOT_INLINE bool lease_oldest(struct shm_op *op, const struct shm_handle *
                                     struct shm_lease *lease)
 {
     struct oldest oldest;
-    if (!find_oldest(op, queue, &known->out, &oldest, taken) ||
+    if (!find_oldest(op, queue, known, &oldest, taken) ||
         !(USUALLY(known->leases) || learn_leases(op->space, queue, known)))
         return false;
     struct shm_block *block = taken->block;

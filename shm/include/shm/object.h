@@ -211,14 +211,16 @@ static HOT_INLINE void shm_notify_tuple(const struct shm_handle *object, shm_ref
 
 /* For a reader that has just been notified: fetches the likely tuple while it finds the real one,
  * and what it is likely to write next. */
-static inline void shm_expect_tuple(const struct shm_op *op, const struct shm_handle *object)
+static inline void shm_expect_tuple(const struct shm_space *space, const struct shm_handle *object,
+                                    const struct shm_lines *wanted)
 {
-    shm_will_write(op->wanted_lines[0]);
-    shm_will_write(op->wanted_lines[1]);
-    shm_will_take(op->space, shm_load(&object->shared->readable.latest));
-    shm_will_fill(op->hints->block);
-    shm_will_write(op->hints->table[0]);
-    shm_will_write(op->hints->table[1]);
+    const struct shm_thread_hints *hints = &shm_thread_hints;
+    shm_will_write(atomic_load_explicit(&wanted->at[0], memory_order_relaxed));
+    shm_will_write(atomic_load_explicit(&wanted->at[1], memory_order_relaxed));
+    shm_will_take(space, shm_load(&object->shared->readable.latest));
+    shm_will_fill(hints->block);
+    shm_will_write(hints->table[0]);
+    shm_will_write(hints->table[1]);
 }
 
 /* For a put that is beginning: fetches the lines that consumers will have taken by looking. */

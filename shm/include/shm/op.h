@@ -60,6 +60,16 @@ struct shm_thread_hints {
 };
 extern _Thread_local struct shm_thread_hints shm_thread_hints;
 
+/* Cache lines that a get will need once its table has a tuple. They are only prefetched. */
+struct shm_lines {
+    _Atomic(const volatile void *) at[2];
+};
+
+static inline void shm_lines_set(struct shm_lines *lines, int which, const volatile void *address)
+{
+    atomic_store_explicit(&lines->at[which], address, memory_order_relaxed);
+}
+
 struct shm_op {
     struct shm_space *space;
     struct shm_thread_hints *hints;
@@ -77,8 +87,7 @@ struct shm_op {
     enum shm_wait_reason reason;
     enum shm_sleeper sleeper;
     int64_t retry_at; /* with SHM_WAIT: try again by then, even if the event does not move */
-    const volatile void
-        *wanted_lines[2];  /* with SHM_WAIT: lines that the next attempt needs, or NULL */
+    struct shm_lines wanted_lines; /* with SHM_WAIT; they may be NULL */
     struct shm_lock *busy; /* with SHM_NO_MEMORY too: a held lock that hid some memory, or NULL */
     uint32_t missing;
     struct shm_want want;
@@ -151,7 +160,7 @@ static inline enum shm_status shm_wait_for(struct shm_op *op, struct shm_event *
     op->reason = reason;
     op->sleeper = SHM_SLEEPS_FOR_ANY;
     op->retry_at = SHM_NEVER;
-    op->wanted_lines[0] = op->wanted_lines[1] = NULL;
+    op->wanted_lines = (struct shm_lines){0};
     return SHM_WAIT;
 }
 

@@ -19,7 +19,8 @@ struct shm_known_rings {
     struct shm_known_ring in;
     char apart[SHM_LINE]; /* a producer and a consumer may be two threads */
     struct shm_known_ring out;
-    struct shm_block *leases; /* the first block of them, or NULL */
+    struct shm_block *leases;    /* the first block of them, or NULL */
+    struct shm_lines next_lines; /* for the next get */
 };
 #define SHM_NO_KNOWN_RINGS ((struct shm_known_rings){.in.ref = 1, .out.ref = 1})
 
@@ -32,8 +33,9 @@ struct shm_taken {
     shm_cell *cell; /* only from a lease */
 };
 
+/* Unless it `may_poll` the consumers for room, it goes by what producers have last seen. */
 bool shm_queue_put_one(struct shm_space *space, const struct shm_handle *queue,
-                       struct shm_known_rings *known, struct shm_block *tensor);
+                       struct shm_known_rings *known, struct shm_block *tensor, bool may_poll);
 bool shm_queue_get_one(struct shm_space *space, const struct shm_handle *queue,
                        struct shm_known_rings *known, struct shm_taken *taken);
 bool shm_queue_lease_one(struct shm_space *space, const struct shm_handle *queue,

@@ -63,10 +63,13 @@ static HOT_INLINE bool shm_lock_try(struct shm_lock *lock, uint32_t client)
     return USUALLY(shm_lock_try_once(lock, client)) || shm_lock_spin(lock, client);
 }
 
+/* A plain store, which costs a fraction of an exchange. It can erase a flag that was set just after
+ * the load. That sleeper then finds the word changed, or else sleeps out one slice. */
 static HOT_INLINE void shm_unlock(struct shm_lock *lock)
 {
+    uint32_t was = atomic_load_explicit(&lock->word, memory_order_relaxed);
     /* [lock] release: publishes the update to the next shm_lock_try(). */
-    uint32_t was = atomic_exchange_explicit(&lock->word, 0, memory_order_release);
+    atomic_store_explicit(&lock->word, 0, memory_order_release);
     SHM_CRASH_POINT("lock.released");
     if (RARELY(was & SHM_LOCK_SLEEPERS))
         shm_futex_wake(&lock->word);
