@@ -142,7 +142,6 @@ SLOW_PATH int client_attach(tstage_client *client)
         if (client->closed) {
             client_leave_and_unlock(client);
         } else {
-            client->users += UNCOUNTED_USERS;
             stashes_open(client->stashes);
             client_unlock(client);
         }

@@ -9,6 +9,14 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+/* Handles that one thread obtains and another releases pass through the client's list in batches.
+ */
+static void level_stash(tstage_client *client)
+{
+    stash_claim();
+    client->users += (uint64_t)stash_level(client->stashes, &client->spare_tensors);
+}
+
 static SLOW_PATH int obtain_under_guard(tstage_client *client, tstage_tensor **out)
 {
     int status = client_lock_attached(client);
@@ -20,12 +28,12 @@ static SLOW_PATH int obtain_under_guard(tstage_client *client, tstage_tensor **o
     else
         tensor = malloc(sizeof(*tensor));
     client->users += tensor != NULL;
+    level_stash(client);
     client_unlock(client);
     if (!tensor)
         return fail(TSTAGE_RESOURCE_EXHAUSTED, "this process is out of memory");
     tensor->client = client;
     tensor->generation = process_generation;
-    tensor->stash = stash_of_thread(client->stashes);
     tensor_reset(tensor);
     *out = tensor;
     return TSTAGE_OK;
@@ -78,20 +86,22 @@ static SLOW_PATH void give_up_under_guard(tstage_tensor *tensor)
     client_lock(client);
     tensor->next_spare = client->spare_tensors;
     client->spare_tensors = tensor;
+    level_stash(client);
     client_leave_and_unlock(client);
 }
 
 static HOT_INLINE void keep_as_spare(tstage_tensor *tensor)
 {
-    struct stash *stash = tensor->stash;
-    if (!stash_try(stash)) {
-        give_up_under_guard(tensor);
-        return;
+    struct stash *stash = stash_of_thread(tensor->client->stashes);
+    if (stash_try(stash)) {
+        bool has_room = USUALLY(stash->spare_count < STASH_SIZE);
+        if (has_room)
+            stash_keep_spare(stash, tensor);
+        stash_leave(stash);
+        if (has_room)
+            return;
     }
-    tensor->next_spare = stash->spares;
-    stash->spares = tensor;
-    stash->users--;
-    stash_leave(stash);
+    give_up_under_guard(tensor);
 }
 
 static void tensor_give_up(tstage_tensor *tensor)

@@ -52,6 +52,7 @@ static void after_fork_in_parent(void)
 static void after_fork_in_child(void)
 {
     process_generation++;
+    stashes_forget_threads();
     tstage_client *client;
     LIST_FOREACH (client, &all_clients, siblings) {
         init_mutexes(client);
@@ -61,8 +62,11 @@ static void after_fork_in_child(void)
         client->attached = false;
         client->may_hold_more = false;
         client->users = 0;
-        for (int i = 0; i < STASHES; i++)
-            atomic_store(&client->stashes[i].is_open, false);
+        memset(client->stashes, 0, sizeof(client->stashes));
+        /* A spare is of its process's generation. */
+        spares_free(client->spare_tensors, client->spare_leases);
+        client->spare_tensors = NULL;
+        client->spare_leases = NULL;
         memset(client->objects, 0, sizeof(client->objects));
     }
     pthread_mutex_init(&all_clients_guard, NULL);
@@ -106,7 +110,7 @@ SLOW_PATH void client_unreference(tstage_client *client)
     pthread_mutex_lock(&all_clients_guard);
     LIST_REMOVE(client, siblings);
     pthread_mutex_unlock(&all_clients_guard);
-    spares_free(&client->spare_tensors);
+    spares_free(client->spare_tensors, client->spare_leases);
     free(client);
 }
 

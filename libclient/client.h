@@ -13,7 +13,6 @@
 extern uint32_t process_generation;
 
 #define OBJECT_BUCKETS 256
-#define UNCOUNTED_USERS (UINT64_C(1) << 62)
 
 /* Lock order: naming, mapping, talking, guard. */
 struct tstage_client {
@@ -30,11 +29,12 @@ struct tstage_client {
     pthread_mutex_t guard; /* never held for long */
     bool attached;
     _Atomic bool may_hold_more; /* than its handles account for, so the broker has to look */
-    /* Tensors, open objects, calls, and the client until it is shut down. Until then it has
-     * UNCOUNTED_USERS too, which stand for those that the stashes count. */
+    /* Tensors, the spare ones in stashes, open objects, calls, and the client until it is shut
+     * down. */
     uint64_t users;
     _Atomic uint64_t references; /* handles that point here, and one while it is attached */
     tstage_tensor *spare_tensors;
+    tstage_lease *spare_leases;
     LIST_HEAD(, tstage_object) objects[OBJECT_BUCKETS]; /* the open ones, by id */
 
     pthread_mutex_t naming;  /* attaching; opening and closing objects */

@@ -63,7 +63,7 @@ void tstage_shutdown(tstage_client *client)
         client_unlock(client);
         return;
     }
-    client->users += (uint64_t)stashes_close(client->stashes) - UNCOUNTED_USERS;
+    client->users -= (uint64_t)stashes_close(client->stashes);
     shm_store_release(&client->space.root->slots[shm_client_slot(client->space.client)].shut_down,
                       client->space.client);
     tstage_object *object, *to_close = NULL;

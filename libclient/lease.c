@@ -5,31 +5,48 @@
 
 tstage_lease *lease_obtain(tstage_object *queue)
 {
-    struct stash *stash = stash_of_thread(queue->client->stashes);
+    tstage_client *client = queue->client;
+    struct stash *stash = stash_of_thread(client->stashes);
     tstage_lease *lease = NULL;
     if (stash_try(stash)) {
-        lease = stash->spare_leases;
-        stash->spare_leases = lease ? lease->next_spare : NULL;
+        lease = stash->spare_leases ? stash_take_lease(stash) : NULL;
         stash_leave(stash);
+    }
+    if (!lease) {
+        client_lock(client);
+        lease = client->spare_leases;
+        client->spare_leases = lease ? lease->next_spare : NULL;
+        client_unlock(client);
     }
     if (!lease && !(lease = malloc(sizeof(*lease))))
         return NULL;
     lease->queue = queue;
     lease->generation = process_generation;
-    lease->stash = stash;
     return lease;
+}
+
+static void push(tstage_lease **list, tstage_lease *lease)
+{
+    lease->next_spare = *list;
+    *list = lease;
 }
 
 void lease_give_up(tstage_lease *lease)
 {
     tstage_object *queue = lease->queue;
-    struct stash *stash = lease->stash;
+    struct stash *stash = stash_of_thread(queue->client->stashes);
+    bool stashed = false;
     if (stash_try(stash)) {
-        lease->next_spare = stash->spare_leases;
-        stash->spare_leases = lease;
+        stashed = USUALLY(stash->spare_lease_count < STASH_SIZE);
+        if (stashed)
+            push(&stash->spare_leases, lease);
+        stash->spare_lease_count += stashed;
         stash_leave(stash);
-    } else {
-        free(lease);
+    }
+    if (RARELY(!stashed)) {
+        client_lock(queue->client);
+        push(&queue->client->spare_leases, lease);
+        client_unlock(queue->client);
     }
     object_leave(queue);
 }

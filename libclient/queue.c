@@ -150,9 +150,8 @@ static HOT_INLINE bool lease_one(tstage_object *queue, struct stash *stash, tsta
                              &ours->shared))
         return false;
     atomic_fetch_add_explicit(&queue->uses, 1, memory_order_relaxed);
-    stash->spare_leases = ours->next_spare;
     ours->queue = queue;
-    *lease = ours;
+    *lease = stash_take_lease(stash);
     bind_taken(*out = stash_take_spare(stash), &taken);
     return true;
 }

@@ -1,66 +1,96 @@
-/* A thread's share of a client: some spare handles, and a part of the count of its users. It
+/* A thread's share of a client: some spare handles, each of which counts as one of its users. It
  * spares a warm call the client's guard, which all threads would contend for.
  *
- * Nobody waits for a stash. A thread that finds its own taken, or closed, uses the guard instead.
- * So a user may be added in one place and removed in another, and only the sum means anything.
- *
  * Stashes are open only while the client is attached and not shut down. Closing them waits for
- * their holders, so whoever holds one may use the client and its objects, but must not block. */
+ * their holders, so whoever holds one may use the client and its objects, but must not block.
+ *
+ * Only one thread ever holds a given stash, and does so with plain stores. The closing thread pays
+ * for that, by making every other one pass a memory barrier. A thread without an open stash uses
+ * the guard. */
 #pragma once
 
 #include "tensor.h"
 
 #include <shm/tables.h>
 
-#define STASHES 64
+#define STASHES 128   /* the first is never open, and is for threads that have no other */
+#define STASH_SIZE 64 /* handles of each sort */
 
 struct tstage_lease {
     tstage_object *queue; /* entered */
     uint32_t generation;
     tstage_lease *next_spare;
-    struct stash *stash; /* to which it goes back */
     struct shm_lease shared;
 };
 
 struct stash {
-    _Atomic bool is_open; /* and not taken */
-    int64_t users;
+    _Atomic bool is_open;
+    _Atomic bool is_held;
+    int32_t spare_count, spare_lease_count;
     tstage_tensor *spares;
     tstage_lease *spare_leases;
     char padding[2 * SHM_LINE - 4 * sizeof(int64_t)]; /* a line to itself, at any alignment */
 };
 
-/* Gives the thread the next number from 1 to STASHES, in turn. */
-uint32_t stash_choose(void);
+/* Gives the thread its own stash in every client until it exits, if it has none and one is free. */
+void stash_claim(void);
 
 static HOT_INLINE struct stash *stash_of_thread(struct stash stashes[STASHES])
 {
-    uint32_t number = shm_thread_hints.stash;
-    return &stashes[(USUALLY(number) ? number : stash_choose()) - (size_t)1];
-}
-
-static inline bool stash_try(struct stash *stash)
-{
-    /* [stash] acquire: pairs with stash_leave(). */
-    return USUALLY(atomic_exchange_explicit(&stash->is_open, false, memory_order_acquire));
-}
-
-/* The stash is ours and has a spare. */
-static inline tstage_tensor *stash_take_spare(struct stash *stash)
-{
-    tstage_tensor *tensor = stash->spares;
-    stash->spares = tensor->next_spare;
-    stash->users++;
-    return tensor;
+    return (struct stash *)((char *)stashes + shm_thread_hints.stash_offset);
 }
 
 static inline void stash_leave(struct stash *stash)
 {
-    atomic_store_explicit(&stash->is_open, true, memory_order_release);
+    /* [stash] release: shows the closing thread what we have changed. */
+    atomic_store_explicit(&stash->is_held, false, memory_order_release);
 }
 
-/* Opens stashes that are new or closed. After a fork it forgets what they held. */
+/* For the stash's own thread. */
+static inline bool stash_try(struct stash *stash)
+{
+    atomic_store_explicit(&stash->is_held, true, memory_order_relaxed);
+    /* [stash] With stashes_close()'s barrier, either it sees us here or we see the stash closed. */
+    atomic_signal_fence(memory_order_seq_cst);
+    if (USUALLY(atomic_load_explicit(&stash->is_open, memory_order_acquire)))
+        return true;
+    stash_leave(stash);
+    return false;
+}
+
+/* The stash is ours, and has a spare or room for one. */
+static inline tstage_tensor *stash_take_spare(struct stash *stash)
+{
+    tstage_tensor *tensor = stash->spares;
+    stash->spares = tensor->next_spare;
+    stash->spare_count--;
+    return tensor;
+}
+
+static inline void stash_keep_spare(struct stash *stash, tstage_tensor *tensor)
+{
+    tensor->next_spare = stash->spares;
+    stash->spares = tensor;
+    stash->spare_count++;
+}
+
+static inline tstage_lease *stash_take_lease(struct stash *stash)
+{
+    tstage_lease *lease = stash->spare_leases;
+    stash->spare_leases = lease->next_spare;
+    stash->spare_lease_count--;
+    return lease;
+}
+
+/* The caller of the rest holds the client's guard. */
+
+/* Moves handles between the thread's stash and the client's list until the stash is half full, as
+ * far as that can be done. Returns how many the stash has gained. */
+int64_t stash_level(struct stash stashes[STASHES], tstage_tensor **list);
 void stashes_open(struct stash stashes[STASHES]);
-/* Closes open stashes, frees their handles, and returns the sum of their users. */
+/* Frees their handles, and returns how many tensors' those were. */
 int64_t stashes_close(struct stash stashes[STASHES]);
-void spares_free(tstage_tensor **spares);
+void spares_free(tstage_tensor *tensors, tstage_lease *leases);
+
+/* In a forked child: frees the other threads' stashes for new ones. */
+void stashes_forget_threads(void);

@@ -36,7 +36,6 @@ struct tstage_tensor {
     tstage_object *object; /* the variable or cache that it keeps open, or NULL */
     struct shm_pin pin;    /* only if it is cached */
     tstage_tensor *next_spare;
-    struct stash *stash; /* to which it goes back */
     struct tstage_spec spec;
     int64_t strides[TSTAGE_MAX_RANK]; /* only if it is wrapped */
 };

@@ -39,11 +39,13 @@ inline lock(which) {
     od
 }
 
+/* A load and then a store, which may erase a flag that was set between them. */
 inline unlock(which) {
     if
     :: d_step { futex[which] & SLEEPERS -> futex[which] = 0; remove_from(watching, which) };
        d_step { remove_from(asleep_on, which) }
-    :: d_step { !(futex[which] & SLEEPERS) -> futex[which] = 0; remove_from(watching, which) }
+    :: !(futex[which] & SLEEPERS);
+       d_step { futex[which] = 0; remove_from(watching, which) }
     fi
 }
 

@@ -29,7 +29,7 @@ NEWER = [
     "MADV_POPULATE_WRITE",
     "MADV_COLLAPSE",
 ]
-NOT_IN_SANDBOXES = ["SO_PEERGROUPS", "fallocate", "move_pages", "mbind"]
+NOT_IN_SANDBOXES = ["SO_PEERGROUPS", "fallocate", "move_pages", "mbind", "membarrier"]
 ALL = NEWER + NOT_IN_SANDBOXES
 
 

@@ -24,6 +24,7 @@ FACILITIES = {
     "MADV_POPULATE_WRITE": (_MADVISE, (2, 23), errno.EINVAL),
     "MADV_COLLAPSE": (_MADVISE, (2, 25), errno.EINVAL),
     "SO_PEERGROUPS": (_GETSOCKOPT, (2, 59), errno.ENOPROTOOPT),
+    "membarrier": (283 if _ARM else 324, None, errno.ENOSYS),
     "fallocate": (47 if _ARM else 285, None, errno.EOPNOTSUPP),
     "move_pages": (239 if _ARM else 279, None, errno.ENOSYS),
     "mbind": (235 if _ARM else 237, None, errno.ENOSYS),

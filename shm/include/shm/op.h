@@ -50,9 +50,9 @@ struct shm_want {
 
 /* Hints that a thread keeps from one operation to the next. The addresses are only prefetched. */
 struct shm_thread_hints {
-    uint32_t lane_shift; /* how far contention has moved it from its client's lane */
-    uint32_t collisions; /* how often it has found that lane taken */
-    uint32_t stash;      /* for the library; see libclient/stash.h */
+    uint32_t lane_shift;   /* how far contention has moved it from its client's lane */
+    uint32_t collisions;   /* how often it has found that lane taken */
+    uint32_t stash_offset; /* for the library; see libclient/stash.h */
     /* What its next allocation and put will write, if they are like the last. A stage of a pipeline
      * answers a tuple with one of its own, so a reader that wakes fetches these too. */
     const struct shm_block *block;
