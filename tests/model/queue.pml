@@ -479,9 +479,10 @@ end:
     :: d_step {
            nothing_moves && each_client(is_not_killed) ->
            if
-           /* A slice ends. Only a death may have made that necessary. */
+           /* A slice ends. Only a death or an erased flag may have made that necessary. */
            :: !each_client(missed_no_unlock) && !NO_LOCK_SLICES ->
-              assert(deaths > 0); remove_from(asleep_on, IN); remove_from(asleep_on, OUT)
+              assert(deaths > 0 || erased_a_flag);
+              remove_from(asleep_on, IN); remove_from(asleep_on, OUT)
            :: else -> check_at_rest()
            fi;
            skip

@@ -16,6 +16,7 @@ hidden byte UNFLAG_BEFORE_WAKE; /* a flaw */
 byte futex[FUTEXES + 1];
 byte watching[CLIENTS + 1];  /* the word that the client has read, until that moves on; or 0 */
 byte asleep_on[CLIENTS + 1]; /* the kernel's wait queues; 0 for a client that is awake */
+bool erased_a_flag;
 hidden byte each;
 
 #define remove_from(list, which) \
@@ -45,7 +46,11 @@ inline unlock(which) {
     :: d_step { futex[which] & SLEEPERS -> futex[which] = 0; remove_from(watching, which) };
        d_step { remove_from(asleep_on, which) }
     :: !(futex[which] & SLEEPERS);
-       d_step { futex[which] = 0; remove_from(watching, which) }
+       d_step {
+           erased_a_flag = erased_a_flag || futex[which] & SLEEPERS;
+           futex[which] = 0;
+           remove_from(watching, which)
+       }
     fi
 }
 

@@ -29,6 +29,7 @@ unit_tests = {
   'snapshot': [with_broker],
   'tables': [dpdk_ring_dep, ring_library],
   'text': [],
+  'threads': [with_broker, threads_dep],
   'txn': [],
   'wait_set': [with_broker, threads_dep],
 }
