@@ -12,8 +12,8 @@ def measure(quick: bool) -> list[Table]:
         rows = interleave(contenders, rounds=1 if quick else 7)
         idle = {"idle": sample(*trial, "idle", 10 if quick else 5000)()}
     ratios = [
-        Ratio("asyncio against multiprocessing", "queue", "multiprocessing", target=10),
-        Ratio("asyncio against pyzmq", "queue", "pyzmq", target=3),
+        Ratio("asyncio against multiprocessing", "queue", "multiprocessing"),
+        Ratio("asyncio against pyzmq", "queue", "pyzmq"),
         Ratio("asyncio, copying put against multiprocessing", "queue_copy", "multiprocessing"),
         Ratio("asyncio, copying put against pyzmq", "queue_copy", "pyzmq"),
     ]

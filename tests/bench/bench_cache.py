@@ -3,9 +3,9 @@
 from harness import HERE, Ratio, Table, python, sample
 
 RECIPES = {
-    "pil": ("Crop, flip and normalise on PIL images", 1.9),
-    "uint8": ("Crop and flip on uint8 tensors", 3.7),
-    "validation": ("A validation set, cached after its transform", 20),
+    "pil": "Crop, flip and normalise on PIL images",
+    "uint8": "Crop and flip on uint8 tensors",
+    "validation": "A validation set, cached after its transform",
 }
 PEERS = {"stocaching": "stocaching", "manager": "a manager's dict", "memmap": "a memmap"}
 
@@ -17,18 +17,17 @@ def measure(quick: bool) -> list[Table]:
         return {f"{what}_{name}": figures for name, figures in rows.items()}
 
     def table(recipe: str) -> Table:
-        def ratio(label: str, ours: str, theirs: str, target: float | None = None) -> Ratio:
-            return Ratio(f"{label} ({recipe})", f"{recipe}_{ours}", f"{recipe}_{theirs}", target)
+        def ratio(label: str, ours: str, theirs: str) -> Ratio:
+            return Ratio(f"{label} ({recipe})", f"{recipe}_{ours}", f"{recipe}_{theirs}")
 
-        title, target = RECIPES[recipe]
         ratios = [
-            ratio("Cache against torch's loader", "cached", "torch", target),
-            ratio("Cache against a list", "cached", "list", 0.9),
+            ratio("Cache against torch's loader", "cached", "torch"),
+            ratio("Cache against a list", "cached", "list"),
             *(ratio(f"Cache against {label}", "cached", peer) for peer, label in PEERS.items()),
-            ratio("First epoch against no cache", "first_cached", "first_uncached", 1 / 1.1),
+            ratio("First epoch against no cache", "first_cached", "first_uncached"),
         ]
         if recipe == "uint8":
             ratios.append(ratio("Cache against decode_image", "cached", "torch_decode_image"))
-        return Table(title, trial(recipe), ratios)
+        return Table(RECIPES[recipe], trial(recipe), ratios)
 
     return [*map(table, RECIPES), Table("Four trainers on one named cache", trial("trainers"), [])]

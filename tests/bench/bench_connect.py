@@ -8,5 +8,5 @@ def measure(quick: bool) -> list[Table]:
     rows = trials(
         "connect", {n: (n, staged_mib) for n in ("rte_eal_init", "tstage")}, quick, rounds=5
     )
-    ratio = Ratio("Connecting against rte_eal_init", "tstage", "rte_eal_init", target=20)
+    ratio = Ratio("Connecting against rte_eal_init", "tstage", "rte_eal_init")
     return [Table("Connect and first hand-off", rows, [ratio])]

@@ -13,5 +13,5 @@ def measure(quick: bool) -> list[Table]:
         figures = sample(python("torch"), HERE / "entries_trial.py", layer, few, many)()
         rows |= {f"{layer}_{count}": row for count, row in figures.items()}
         words = f"{label}, {many:,} entries against {few:,}"
-        ratios.append(Ratio(words, f"{layer}_{many}", f"{layer}_{few}", 0.5))
+        ratios.append(Ratio(words, f"{layer}_{many}", f"{layer}_{few}"))
     return [Table("Entries of 784 bytes", rows, ratios)]

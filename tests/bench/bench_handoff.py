@@ -48,14 +48,14 @@ def by_placement(results: Rounds) -> dict[str, Rounds]:
 
 
 def table(placement: str, results: Rounds, prefix: str) -> Table:
-    def ratio(label: str, ours: str, theirs: str, target: float | None = None) -> Ratio:
-        return Ratio(f"{label} ({placement})", prefix + ours, prefix + theirs, target)
+    def ratio(label: str, ours: str, theirs: str) -> Ratio:
+        return Ratio(f"{label} ({placement})", prefix + ours, prefix + theirs)
 
     ratios = [
-        ratio("Queue against a bare rte_ring", "queue", "rte_ring", 1 / 2),
-        ratio("Map against a bare rte_ring", "map", "rte_ring", 1 / 3),
-        ratio("Queue against iceoryx", "queue", "iceoryx", 3),
-        ratio("Map against iceoryx", "map", "iceoryx", 5),
+        ratio("Queue against a bare rte_ring", "queue", "rte_ring"),
+        ratio("Map against a bare rte_ring", "map", "rte_ring"),
+        ratio("Queue against iceoryx", "queue", "iceoryx"),
+        ratio("Map against iceoryx", "map", "iceoryx"),
         ratio("Queue against a Unix socket", "queue", "unix_socket"),
         ratio("Queue, 64 MiB against 64 B", "queue_64MiB", "queue"),
         ratio("Map, 64 MiB against 64 B", "map_64MiB", "map"),

@@ -12,8 +12,8 @@ def measure(quick: bool) -> list[Table]:
         contenders = {f"python_{way}": sample(*trial, way) for way in ("get", "lease", "with")}
         rows |= interleave(contenders, rounds=1 if quick else 11)
     ratios = [
-        Ratio("Lease and acknowledge against a get, C", "c_lease", "c_get", 1 / 1.5),
-        Ratio("Lease and acknowledge against a get, Python", "python_lease", "python_get", 1 / 1.5),
-        Ratio("The same through `with`", "python_with", "python_get", 1 / 1.5),
+        Ratio("Lease and acknowledge against a get, C", "c_lease", "c_get"),
+        Ratio("Lease and acknowledge against a get, Python", "python_lease", "python_get"),
+        Ratio("The same through `with`", "python_with", "python_get"),
     ]
     return [Table("Taking a tuple from a queue", rows, ratios)]

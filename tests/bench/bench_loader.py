@@ -2,7 +2,7 @@
 
 from harness import HERE, Ratio, Table, interleave, python, sample
 
-TARGETS = {"images": 6, "tokens": 18, "ragged": 25, "jpeg": None}
+WORKLOADS = ["images", "tokens", "ragged", "jpeg"]
 
 
 def measure(quick: bool) -> list[Table]:
@@ -14,20 +14,14 @@ def measure(quick: bool) -> list[Table]:
         }
         return interleave(contenders, rounds=1 if quick else 3)
 
-    rows = {name: row for workload in TARGETS for name, row in compare(workload).items()}
+    rows = {name: row for workload in WORKLOADS for name, row in compare(workload).items()}
     ratios = [
-        Ratio(f"DataLoader, {workload}", f"{workload}_tstage", f"{workload}_torch", target)
-        for workload, target in TARGETS.items()
+        Ratio(f"DataLoader, {workload}", f"{workload}_tstage", f"{workload}_torch")
+        for workload in WORKLOADS
     ]
     ratios += [
-        Ratio(
-            f"DataLoader, memory on {name}",
-            f"{name}_tstage",
-            f"{name}_torch",
-            0.95,
-            "peak_memory_mib",
-        )
-        for name in ("images", "tokens")
+        Ratio(f"DataLoader, memory on {name}", f"{name}_tstage", f"{name}_torch", "peak_memory_mib")
+        for name in WORKLOADS
     ]
     recording = sample(python("torch"), HERE / "loader_recording_trial.py", 0.5 if quick else 20)()
     return [
@@ -35,6 +29,6 @@ def measure(quick: bool) -> list[Table]:
         Table(
             "Tokens, with and without what restarts and resuming need",
             {name: {"batches_per_s": rate} for name, rate in recording.items()},
-            [Ratio("Restarts and state, against neither", "resumable", "plain", 0.9)],
+            [Ratio("Restarts and state, against neither", "resumable", "plain")],
         ),
     ]

@@ -5,5 +5,5 @@ from harness import Ratio, Table, trials
 
 def measure(quick: bool) -> list[Table]:
     rows = trials("mutex", {name: (name, 1) for name in ("pthread", "tstage")}, quick)
-    ratio = Ratio("Mutex against a robust pthread mutex", "tstage", "pthread", target=1 / 2)
+    ratio = Ratio("Mutex against a robust pthread mutex", "tstage", "pthread")
     return [Table("Uncontended lock and unlock", rows, [ratio])]

@@ -16,11 +16,11 @@ def measure(quick: bool) -> list[Table]:
         handoffs = compare("multiprocessing", "iceoryx2", "queue", "queue_copy")
         maps = compare("tensorflow_map", "map")
     handoff_ratios = [
-        Ratio("Python hand-off against iceoryx2", "queue", "iceoryx2", target=1),
-        Ratio("Python hand-off against multiprocessing", "queue", "multiprocessing", target=20),
+        Ratio("Python hand-off against iceoryx2", "queue", "iceoryx2"),
+        Ratio("Python hand-off against multiprocessing", "queue", "multiprocessing"),
         Ratio("Python copying put against multiprocessing", "queue_copy", "multiprocessing"),
     ]
-    map_ratio = Ratio("Python map against TensorFlow's", "map", "tensorflow_map", target=10)
+    map_ratio = Ratio("Python map against TensorFlow's", "map", "tensorflow_map")
     return [
         Table("Python hand-off of 1 MiB, one way", handoffs, handoff_ratios),
         Table("Python map put and get", maps, [map_ratio]),

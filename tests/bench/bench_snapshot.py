@@ -7,15 +7,15 @@ def measure(quick: bool) -> list[Table]:
     with broker():
         tables = sample(python("torch"), HERE / "snapshot_trial.py", 1 if quick else 9)()
     writing = [
-        Ratio("Publishing against a copy into warm memory", "publish", "warm_copy", 0.9),
-        Ratio("Publishing against torch.save", "publish", "torch_save", 5),
+        Ratio("Publishing against a copy into warm memory", "publish", "warm_copy"),
+        Ratio("Publishing against torch.save", "publish", "torch_save"),
         Ratio("Publishing against safetensors", "publish", "safetensors_save"),
     ]
     reading = [
         Ratio("Reading a copy against torch.load", "latest", "torch_load"),
         Ratio("Reading a copy against safetensors", "latest", "safetensors_load"),
     ]
-    viewing = Ratio("Views of 500 MB against 0.5 MB", "views_500_mb", "views_0.5_mb", 0.9)
+    viewing = Ratio("Views of 500 MB against 0.5 MB", "views_500_mb", "views_0.5_mb")
     return [
         Table("Saving 500 MB of weights", tables["writing"], writing),
         Table("Loading a private copy of them", tables["reading"], reading),

@@ -6,7 +6,7 @@ from harness import Ratio, Table, trials
 def measure(quick: bool) -> list[Table]:
     pairs = {"unix_socket": ("unix_socket", 1), "queue": ("queue", 1), "queue_8x8": ("queue", 8)}
     ratios = [
-        Ratio("Streaming against a Unix socket", "queue", "unix_socket", target=10),
-        Ratio("Streaming, 8 + 8 processes against 1 + 1", "queue_8x8", "queue", target=1 / 2),
+        Ratio("Streaming against a Unix socket", "queue", "unix_socket"),
+        Ratio("Streaming, 8 + 8 processes against 1 + 1", "queue_8x8", "queue"),
     ]
     return [Table("Streaming", trials("stream", pairs, quick), ratios)]

@@ -2,17 +2,17 @@
 
 from harness import HERE, Ratio, Table, interleave, python, sample
 
-# For each schedule: its title, the photographs in an epoch, the rounds, and the target.
+# For each schedule: its title, the photographs in an epoch, and the rounds.
 SCHEDULES = {
-    "in_step": ("in step", 768, 3, 4),
-    "apart": ("a third of an epoch apart, with the cache", 1536, 1, 2.5),
+    "in_step": ("in step", 768, 3),
+    "apart": ("a third of an epoch apart, with the cache", 1536, 1),
 }
 DTYPES = ("float32", "uint8")
 
 
 def measure(quick: bool) -> list[Table]:
     tables = []
-    for schedule, (title, photographs, rounds, target) in SCHEDULES.items():
+    for schedule, (title, photographs, rounds) in SCHEDULES.items():
         trial = (python("torch"), HERE / "sweep_trial.py", schedule)
         contenders = {
             f"{schedule}_{dtype}_{kind}": sample(*trial, dtype, kind, 64 if quick else photographs)
@@ -24,7 +24,6 @@ def measure(quick: bool) -> list[Table]:
                 f"Four trainers {schedule.replace('_', ' ')}, {dtype}, CPU",
                 f"{schedule}_{dtype}_tstage",
                 f"{schedule}_{dtype}_torch",
-                target,
             )
             for dtype in DTYPES
         ]

@@ -8,7 +8,7 @@ CROWDS = {"queue": "a queue's gets", "pop": "a map's pops", "key": "a map's gets
 def measure(quick: bool) -> list[Table]:
     sizes = {name: (name, 64) for name in ("futex", "queue", "map")}
     ratios = [
-        Ratio(f"Waking through a {name} against a bare futex{what}", name, "futex", figure=figure)
+        Ratio(f"Waking through a {name} against a bare futex{what}", name, "futex", figure)
         for figure, what in [("ns", ""), ("cpu_ns", ", CPU")]
         for name in ("queue", "map")
     ]

@@ -3,10 +3,8 @@
 import math
 from html import escape
 
-from harness import Table
-
 WIDTH, LABELS, VALUES, TOP, ROW = 900, 400, 60, 62, 22
-MET, MISSED, NO_TARGET = "#1f6fb2", "#d9730d", "#8a949e"
+BETTER, WORSE = "#1f6fb2", "#d9730d"
 
 
 def number(value: float) -> str:
@@ -18,13 +16,12 @@ def _text(x: float, y: float, text: str, anchor: str, fill: str = "#1f2328") -> 
     return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}" fill="{fill}">{escape(text)}</text>'
 
 
-def _line(x: float, top: float, bottom: float, stroke: str, width: int = 1) -> str:
-    return f'<path d="M{x:.1f} {top}V{bottom}" stroke="{stroke}" stroke-width="{width}"/>'
+def _line(x: float, top: float, bottom: float, stroke: str) -> str:
+    return f'<path d="M{x:.1f} {top}V{bottom}" stroke="{stroke}"/>'
 
 
-def draw(tables: list[Table]) -> str:
-    bars = [(ratio, table.advantage(ratio)) for table in tables for ratio in table.ratios]
-    spread = [1, *(value for _, value in bars), *(ratio.target or 1 for ratio, _ in bars)]
+def draw(bars: list[tuple[str, float]]) -> str:
+    spread = [1, *(value for _, value in bars)]
     low, high = math.floor(math.log10(min(spread))), math.floor(math.log10(max(spread))) + 1
     bottom = TOP + ROW * len(bars)
 
@@ -34,26 +31,20 @@ def draw(tables: list[Table]) -> str:
     shapes = [
         f'<rect width="{WIDTH}" height="{bottom + 12}" fill="#fff"/>',
         _text(12, 22, "How many times better tstage is; 1 is a tie", "start"),
-        _text(LABELS, 22, "▌target", "start"),
-        _text(LABELS + 90, 22, "■ met", "start", MET),
-        _text(LABELS + 160, 22, "■ missed", "start", MISSED),
-        _text(LABELS + 250, 22, "■ no target", "start", NO_TARGET),
     ]
     for tick in (10.0**power for power in range(low, high + 1)):
         shapes.append(_line(x(tick), TOP - 4, bottom, "#57606a" if tick == 1 else "#d8dee4"))
         shapes.append(_text(x(tick), TOP - 10, number(tick), "middle"))
-    for index, (ratio, value) in enumerate(bars):
+    for index, (label, value) in enumerate(bars):
         y = TOP + ROW * index
         left, right = sorted([x(1), x(value)])
-        colour = NO_TARGET if ratio.target is None else MET if value >= ratio.target else MISSED
+        colour = BETTER if value >= 1 else WORSE
         length = max(right - left, 2)
         shapes += [
-            _text(LABELS - 12, y + 15, ratio.label, "end"),
+            _text(LABELS - 12, y + 15, label, "end"),
             f'<rect x="{left:.1f}" y="{y + 4}" width="{length:.1f}" height="14" fill="{colour}"/>',
             _text(WIDTH - 12, y + 15, number(value), "end", colour),
         ]
-        if ratio.target is not None:
-            shapes.append(_line(x(ratio.target), y + 1, y + ROW - 1, "#1f2328", 2))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 12}" '
         f'viewBox="0 0 {WIDTH} {bottom + 12}" font-family="sans-serif" font-size="13">\n'

@@ -23,12 +23,11 @@ Rounds = dict[str, list[Figures]]  # of each contender
 
 @dataclass
 class Ratio:
-    """How many times better one row is than another. `target` is the least that is aimed for."""
+    """How many times better one row is than another."""
 
     label: str
     ours: str
     theirs: str
-    target: float | None = None
     figure: str | None = None  # default: the first
 
 

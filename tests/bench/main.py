@@ -18,7 +18,7 @@ BENCHMARKS = {
 
 def parse_arguments() -> argparse.Namespace:
     summaries = {name: str(module.__doc__).splitlines()[0] for name, module in BENCHMARKS.items()}
-    summaries["all"] = "Every one; unless --quick, also rewrites the figures in docs/."
+    summaries["all"] = "Every one."
     parser = argparse.ArgumentParser(
         prog="tests/bench/run",
         description=__doc__,
@@ -27,7 +27,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("benchmark", choices=summaries, metavar="BENCHMARK")
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
-    parser.add_argument("--quick", action="store_true", help="one short round, to see that it runs")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--save", action="store_true", help="put the figures in docs/benchmarks.md")
+    length.add_argument("--quick", action="store_true", help="one short round, to see that it runs")
     return parser.parse_args()
 
 
@@ -38,14 +40,13 @@ def main() -> None:
     results = {}
     for name in BENCHMARKS if everything else [options.benchmark]:
         results[name] = BENCHMARKS[name].measure(options.quick)
+        if options.save:
+            report.save(ROOT / "docs/benchmarks.md", name, machine, results[name])
         if not options.json:
             print(report.markdown(results[name]), flush=True)
     if options.json:
         figures = {name: report.flatten(tables) for name, tables in results.items()}
         print(json.dumps(figures if everything else figures[options.benchmark], indent=2))
-    if everything and not options.quick:
-        tables = [table for tables in results.values() for table in tables]
-        report.update_docs(ROOT / "docs/benchmarks.md", machine, tables)
 
 
 if __name__ == "__main__":

@@ -4,13 +4,14 @@ import datetime
 import json
 import os
 import platform
+import re
 import subprocess
 from pathlib import Path
 
 import chart
-from harness import Figures, Ratio, Table
+from harness import Figures, Table
 
-MARKER = "<!-- tests/bench/run all rewrites everything below this line. -->\n"
+MARKERS = "Start", "End"
 
 
 def flatten(tables: list[Table]) -> Figures:
@@ -32,12 +33,6 @@ def _grid(rows: list[list[str]]) -> str:
     )
 
 
-def _verdict(ratio: Ratio, advantage: float) -> list[str]:
-    if ratio.target is None:
-        return ["", ""]
-    return [f"{ratio.target:.2g}", "met" if advantage >= ratio.target else "missed"]
-
-
 def markdown(tables: list[Table]) -> str:
     parts = []
     for table in tables:
@@ -47,13 +42,9 @@ def markdown(tables: list[Table]) -> str:
             for row, figures in table.rows.items()
         ]
         parts += [f"### {table.title}\n", _grid([["", *names], *rows])]
-        ratios = [
-            [ratio.label, chart.number(advantage), *_verdict(ratio, advantage)]
-            for ratio in table.ratios
-            for advantage in [table.advantage(ratio)]
-        ]
+        ratios = [[ratio.label, chart.number(table.advantage(ratio))] for ratio in table.ratios]
         if ratios:
-            parts.append(_grid([["", "times better", "target", ""], *ratios]))
+            parts.append(_grid([["", "times better"], *ratios]))
     return "\n".join(parts)
 
 
@@ -63,17 +54,23 @@ def describe_machine() -> str:
     compiler = subprocess.getoutput("${CC:-cc} --version")
     hypervisor = f" under {cpu['Hypervisor vendor:']}" if "Hypervisor vendor:" in cpu else ""
     return (
-        f"Measured on {datetime.datetime.now(datetime.UTC):%Y-%m-%d} with {os.cpu_count()} CPUs of "
-        f"{cpu['Model name:']}{hypervisor}, Linux {platform.release().split('-')[0]}\n"
-        f"and {compiler.splitlines()[0]}. "
-        f"Reserved hugepages: {Path('/proc/sys/vm/nr_hugepages').read_text().strip()}. "
-        f"Load average at the start: {os.getloadavg()[0]:.2f}."
+        f"<sub>{datetime.datetime.now(datetime.UTC):%Y-%m-%d}; {os.cpu_count()} CPUs of "
+        f"{cpu['Model name:']}{hypervisor}; Linux {platform.release().split('-')[0]}; "
+        f"{compiler.splitlines()[0]}; "
+        f"{Path('/proc/sys/vm/nr_hugepages').read_text().strip()} reserved hugepages</sub>"
     )
 
 
-def update_docs(page: Path, machine: str, tables: list[Table]) -> None:
-    picture = page.with_suffix(".svg")
-    picture.write_text(chart.draw(tables))
-    image = f"![How many times better tstage is than each peer or floor]({picture.name})"
-    prose = page.read_text().partition(MARKER)[0]
-    page.write_text(f"{prose}{MARKER}\n{machine}\n\n{image}\n\n{markdown(tables)}")
+def _ratios_on(page: str) -> list[tuple[str, float]]:
+    grids = re.findall(r"^\| +\| times better \|\n.*\n((?:\|.*\n)+)", page, re.M)
+    rows = (row.split("|") for grid in grids for row in grid.splitlines())
+    return [(label.strip(), float(value.replace(",", ""))) for _, label, value, _ in rows]
+
+
+def save(path: Path, benchmark: str, machine: str, tables: list[Table]) -> None:
+    """Replaces the benchmark's part of the page, and draws the chart of all its parts again."""
+    begin, end = (f"<!-- {word} of tests/bench/run {benchmark} --save -->\n" for word in MARKERS)
+    before, _, rest = path.read_text().partition(begin)
+    page = f"{before}{begin}\n{markdown(tables)}\n{machine}\n\n{end}{rest.partition(end)[2]}"
+    path.write_text(page)
+    path.with_suffix(".svg").write_text(chart.draw(_ratios_on(page)))
