@@ -25,7 +25,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: train
-          image: tstage-example:0.1.0
+          image: tstage-example:0.2.0
           command:
             - sh
             - -ec
