@@ -1,4 +1,6 @@
+executable('cache', 'cache.c', dependencies: tstage_dep)
 executable('epoll', 'epoll.c', dependencies: tstage_dep)
+executable('feed', 'feed.c', dependencies: tstage_dep)
 executable('queue', 'queue.c', dependencies: tstage_dep)
 
 # A cross build has only DPDK's headers.

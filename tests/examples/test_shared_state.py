@@ -1,4 +1,4 @@
-"""The examples of snapshots, leases and waiting, run as a new user would run them."""
+"""The examples of snapshots, leases, waiting, feeds and caches, run as a new user would."""
 
 import re
 import sys
@@ -47,3 +47,17 @@ def test_the_service_answers_the_request_that_a_killed_worker_had():
 def test_the_epoll_example_does_three_jobs_and_ends_with_its_queue():
     output = run("tstage", "run", "--", built("examples/epoll")).stdout
     assert output.splitlines() == [f"job {number}, attempt 1" for number in (1, 2, 3)]
+
+
+def test_both_readers_of_the_c_feed_get_every_frame():
+    output = run("tstage", "run", "--", built("examples/feed")).stdout
+    assert sorted(output.splitlines()) == [
+        f"reader {reader}: 10 frames, whose first pixels add up to 55" for reader in (1, 2)
+    ]
+
+
+def test_a_second_run_of_the_c_cache_makes_no_sample():
+    output = run("tstage", "run", "--", "sh", "-c", '"$0" && "$0"', built("examples/cache")).stdout
+    assert output.splitlines() == [
+        f"made {made} of 100 samples, whose last values add up to 4950" for made in (100, 0)
+    ]
