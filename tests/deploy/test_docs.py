@@ -1,4 +1,4 @@
-"""Runs the sh, python and c blocks of the README and the guides.
+"""Runs the sh, python and c blocks of the README and the guides, and follows their links.
 
 A page's blocks run in order, each as a program, in one scratch folder and with one private broker.
 HTML comments just above a fence change that:
@@ -121,3 +121,24 @@ def test_marks_are_obeyed_and_a_failing_block_is_noticed(spawn, tmp_path):
         """)
     with pytest.raises(AssertionError, match="ONETWO"):
         run_page(page, tmp_path, spawn)
+
+
+def prose_of(page):
+    return BLOCK.sub("", page.read_text())
+
+
+def anchors_of(page):
+    """The names that GitHub gives to the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []

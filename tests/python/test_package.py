@@ -46,9 +46,8 @@ def test_an_error_is_a_built_in_too_reads_plainly_and_pickles(name):
 @pytest.mark.parametrize("name", [n for n in tstage.__all__ if n not in {"Error", *BUILT_INS}])
 def test_every_public_member_is_documented(name):
     docs = ROOT / "docs"
-    code = re.findall(
-        r"`+([^`]+)`+", "".join((docs / page).read_text() for page in ("python.md", "sharing.md"))
-    )
+    pages = ("python.md", "snapshots.md", "serving.md")
+    code = re.findall(r"`+([^`]+)`+", "".join((docs / page).read_text() for page in pages))
     words = set(re.findall(r"\w+", " ".join(code)))
     members = {member for member in dir(getattr(tstage, name)) if not member.startswith("_")}
     assert {name, *members} - set(dir(Sequence)) <= words
