@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #define UNLIMITED UINT64_MAX
+#define LIMIT_FOR_EACH_LANE (4 * MIB) /* so that more lanes never take much of a small limit */
 #define LARGEST_MARGIN (256 * MIB)
 #define OWN_CGROUP "the broker's memory cgroup"
 
@@ -26,12 +27,12 @@ static uint64_t meminfo_bytes(const char *key)
     return file_number("/proc", "meminfo", key, UNLIMITED / 1024) * 1024;
 }
 
-uint32_t host_lane_count(void)
+uint32_t host_lane_count(uint64_t memory_limit)
 {
     static long cpus;
     cpus = cpus ? cpus : sysconf(_SC_NPROCESSORS_ONLN);
     uint32_t lanes = SHM_LEAST_LANES;
-    while (lanes < cpus && lanes < SHM_MOST_LANES)
+    while (lanes < cpus && lanes < SHM_MOST_LANES && memory_limit >= lanes * LIMIT_FOR_EACH_LANE)
         lanes *= 2;
     return lanes;
 }

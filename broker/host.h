@@ -6,8 +6,9 @@
 #include <sys/types.h>
 
 uint64_t host_memory_bytes(void);
-/* For a new container: a lane for each CPU, within the limits. It is the same at every call. */
-uint32_t host_lane_count(void);
+/* For a new container: a lane for each CPU, if it may have memory enough. The CPUs are counted
+ * once. */
+uint32_t host_lane_count(uint64_t memory_limit);
 /* What can be populated now without calling up an OOM killer, and whose limit that is. */
 uint64_t host_headroom(int node, const char **limited_by);
 /* A process's CPU mask, as "0-3,8"; empty if it cannot be seen from here. */

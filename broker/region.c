@@ -177,11 +177,17 @@ static void enter(struct container *container, struct region *region)
         TAILQ_INSERT_HEAD(&container->regions, region, link);
 }
 
+uint32_t region_root_lanes(const struct container *container)
+{
+    uint64_t quota = container->entry.terms.quota, most = container->broker->options.max_memory;
+    return host_lane_count(quota ? shm_min(quota, most) : most);
+}
+
 int region_commit(struct container *container, struct region *region)
 {
     if (region->number == SHM_ROOT_REGION) {
         struct shm_root *root = (struct shm_root *)region->base;
-        shm_store(&root->lane_count, host_lane_count());
+        shm_store(&root->lane_count, region_root_lanes(container));
         shm_store(&root->lane_groups, device_count_cpu_nodes());
     }
     enter(container, region);

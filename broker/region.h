@@ -56,3 +56,6 @@ void region_free(struct container *container, struct region *region, bool erase)
 /* Gives back pages until the slice is over. True if some are left. */
 bool regions_discard_some(struct broker *broker);
 bool regions_are_being_discarded(const struct container *container);
+
+/* How many lanes a new container's first region has. */
+uint32_t region_root_lanes(const struct container *container);

@@ -110,8 +110,9 @@ static uint64_t spare_for_caches(const struct region_job *job, bool hugetlb)
 
 static uint64_t tight_bytes(const struct region_job *job, uint64_t granule)
 {
-    return shm_round_up(
-        job->units ? shm_region_bytes_for(job->units) : shm_root_bytes(host_lane_count()), granule);
+    return shm_round_up(job->units ? shm_region_bytes_for(job->units)
+                                   : shm_root_bytes(region_root_lanes(job->container)),
+                        granule);
 }
 
 /* A quarter of what the pool has already, in whole blocks of the size that is wanted now. A cache

@@ -56,6 +56,7 @@ static SLOW_PATH void attachment_close(tstage_client *client)
                       SHM_SAID_GOODBYE);
     for (uint32_t index = 0; index < SHM_REGIONS; index++)
         mapping_remove(client, index);
+    client->space.root = NULL;
     if (client->link.fd >= 0 && !client->may_hold_more) {
         link_tell(&client->link, SHM_TELL_GOODBYE, 0);
         /* The broker hangs up once it has seen to that, so whatever we do next comes after it. */

@@ -54,7 +54,7 @@ static bool wait_for_locked_memory(struct call *call)
     int64_t until = shm_now() + LOCKED_MEMORY_GRACE;
     uint32_t holder = shm_lock_holder(lock);
     while (holder && shm_lock_holder(lock) == holder && shm_now() < until)
-        shm_lock_sleep(lock, until);
+        shm_lock_sleep(lock, until - LOCKED_MEMORY_GRACE, until);
     bool moved_on = !holder || shm_lock_holder(lock) != holder;
     call->memory_tries = moved_on ? call->memory_tries + 1 : LOCKED_MEMORY_TRIES;
     return moved_on;

@@ -7,7 +7,6 @@
 
 /* Longer than the scheduler keeps a runnable holder off its CPU. Any timeout allows this much. */
 #define LOCK_GRACE (500 * SHM_MS)
-#define LONGEST_LOCK_SLICE (50 * SHM_MS)
 #define SPINS_PER_CLOCK 64
 #define WAITS_PER_PROBE 16
 
@@ -146,9 +145,7 @@ int await_lock(struct call *call, int64_t now)
     int status = announce_wait(call, SHM_WAIT_LOCK, now);
     if (status != TSTAGE_OK)
         return status;
-    /* An unlock may miss a sleeper, who then loses no more time than it has waited already. */
-    int64_t slice = shm_earlier(SHM_MS + now - call->busy_since, LONGEST_LOCK_SLICE);
-    bool signalled = !shm_lock_sleep(lock, shm_earlier(deadline, now + slice));
+    bool signalled = !shm_lock_sleep(lock, call->busy_since, deadline);
     return signalled || shm_lock_holder(lock) == holder ? check_interrupt(call) : TSTAGE_OK;
 }
 

@@ -215,13 +215,14 @@ static HOT_INLINE struct shm_block *reuse_next(const struct shm_op *op, struct s
 {
     struct shm_class *list = &op->lane->classes[shm_size_class(want.units)];
     struct shm_span span;
-    if (RARELY(shm_load(&list->warmth) != SHM_WARM) ||
+    /* An empty list's `next` may lead into a region that has been retired. */
+    uint64_t length = shm_load(&list->count);
+    if (RARELY(!length) || RARELY(shm_load(&list->warmth) != SHM_WARM) ||
         !shm_block_is_at(op->space, shm_load(&list->next), SHM_UNIT, &span))
         return NULL;
     struct shm_block *block = (struct shm_block *)span.at;
-    uint64_t length = shm_load(&list->count);
     /* [idle] as in shm_block_is_idle(). */
-    if (RARELY(!length || shm_load_acquire(&block->owner) != 0) || RARELY(!fits(block, want)) ||
+    if (RARELY(shm_load_acquire(&block->owner) != 0) || RARELY(!fits(block, want)) ||
         (shm_block_was_held(block) &&
          (shm_load(&block->more_cells) || shm_inline_cell_set(block, 0))))
         return NULL;

@@ -300,9 +300,10 @@ bool shm_heap_lock(struct shm_op *op, struct shm_region_entry *entry)
 {
     struct shm_lock *obstacle = &entry->lock;
     if (shm_lock_try(&entry->lock, op->space->client)) {
-        /* [survey] The lock just taken orders this; pairs with shm_heap_survey(). */
+        /* [survey] Both sides read the other's lock by a read-modify-write, so at least one of us
+         * and shm_heap_survey() sees the other. */
         obstacle = &entry->survey_lock;
-        if (!shm_lock_holder(obstacle))
+        if (!shm_lock_publish(obstacle))
             return true;
         shm_unlock(&entry->lock);
     }

@@ -58,7 +58,7 @@ enum shm_status shm_pause_begin(struct shm_op *op, struct shm_pause *pause)
                 shm_pause_end(op, pause);
                 return shm_busy(op, lock);
             }
-            shm_lock_sleep(lock, until);
+            shm_lock_sleep(lock, now, until);
         }
     }
     return SHM_OK;

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #define LOCK_SPINS 100
+#define LONGEST_LOCK_SLICE (50 * SHM_MS)
 
 /* The kernel wakes a sleeper only if its bits and the waker's have one in common. */
 #define KEY_BITS 31
@@ -67,8 +68,10 @@ uint32_t shm_lock_lasting_holder(const struct shm_lock *lock)
     return holder;
 }
 
-bool shm_lock_sleep(struct shm_lock *lock, int64_t until)
+bool shm_lock_sleep(struct shm_lock *lock, int64_t since, int64_t until)
 {
+    int64_t now = shm_now();
+    until = shm_earlier(until, now + shm_earlier(SHM_MS + now - since, LONGEST_LOCK_SLICE));
     uint32_t holder = shm_lock_holder(lock);
     return holder == 0 || flag_and_sleep(&lock->word, holder, SHM_LOCK_SLEEPERS, SHM_LOCK_SLEEPERS,
                                          FUTEX_BITSET_MATCH_ANY, until);

@@ -8,14 +8,14 @@ static bool wake_for_key(const struct shm_handle *object, struct shm_event *even
     bool found_any = false;
     struct shm_waiter waiter;
     for (uint32_t cursor = 0; shm_waits_next(object->root, &cursor, &waiter);) {
-        if (waiter.object != object->id || waiter.reason != SHM_WAIT_KEY ||
-            atomic_load(&waiter.wait->is_watch))
+        if (waiter.object != object->id || waiter.reason != SHM_WAIT_KEY)
             continue;
-        found_any = true;
-        if (waiter.key == (uint64_t)key) {
+        /* A mutex's late store can make a call look like a watch, so that never spares a wake. */
+        if (waiter.key == (uint64_t)key)
             shm_event_wake_key(event, waiter.key);
+        found_any |= !atomic_load(&waiter.wait->is_watch);
+        if (found_any && waiter.key == (uint64_t)key)
             break;
-        }
     }
     return found_any;
 }

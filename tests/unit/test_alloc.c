@@ -5,6 +5,7 @@
 #include <shm/holders.h>
 
 #include <string.h>
+#include <sys/mman.h>
 
 #define REGION_BYTES (UINT64_C(32) << 20)
 
@@ -98,6 +99,18 @@ static void holders_past_the_limit_are_refused(void)
     CU_ASSERT(shm_holders_reserve(op, block, SHM_MAX_HOLDERS + 1) == SHM_CROWDED);
 }
 
+static void an_empty_list_leads_no_allocation_into_a_retired_region(void)
+{
+    struct shm_op *op = container_new(REGION_BYTES);
+    const struct shm_mapping *region = shm_space_find(op->space, TEST_REGION);
+    shm_block_release(allocate(op, 1 << 20));
+    container_sweep(op);
+    REQUIRE(shm_region_retire(op->space, TEST_REGION));
+    REQUIRE(mprotect(region->base, region->bytes, PROT_NONE) == 0);
+    CU_ASSERT_PTR_NULL(allocate(op, 1 << 20));
+    CU_ASSERT_PTR_NULL(shm_block_reuse(op->space, 1 << 20));
+}
+
 static void a_stopped_holder_of_a_lane_does_not_block_allocation(void)
 {
     struct shm_op *op = container_new(REGION_BYTES);
@@ -169,6 +182,7 @@ const struct test_case test_cases[] = {
     CASE(a_steady_stream_stops_taking_new_blocks),
     CASE(a_block_is_reused_only_after_its_last_holder),
     CASE(holders_past_the_limit_are_refused),
+    CASE(an_empty_list_leads_no_allocation_into_a_retired_region),
     CASE(a_stopped_holder_of_a_lane_does_not_block_allocation),
     CASE(a_thread_that_keeps_colliding_moves_to_another_lane),
     CASE(a_client_uses_another_nodes_lane_only_when_its_own_are_all_taken),

@@ -37,7 +37,7 @@ static inline uint32_t shm_lock_holder(const struct shm_lock *lock)
     return atomic_load_explicit(&lock->word, memory_order_acquire) & ~SHM_LOCK_SLEEPERS;
 }
 
-/* Returns the holder, and makes whoever takes the lock after that one see our earlier stores. */
+/* Returns the holder. If that is 0, whoever takes the lock next sees our earlier stores. */
 static inline uint32_t shm_lock_publish(struct shm_lock *lock)
 {
     /* [lock] a read-modify-write, so the next shm_lock_try() acquires what this releases. */
@@ -75,9 +75,10 @@ static HOT_INLINE void shm_unlock(struct shm_lock *lock)
         shm_futex_wake(&lock->word);
 }
 
-/* Sleeps until the lock may be free, or `until`. A process can die or stop between an unlock and
- * its wake, so callers sleep in short slices. Returns false if a signal ended the sleep. */
-bool shm_lock_sleep(struct shm_lock *lock, int64_t until);
+/* Sleeps until the lock may be free, or `until`, or for one slice. An unlock can miss a sleeper,
+ * and a process can die or stop between an unlock and its wake. So a slice is a millisecond longer
+ * than the caller has waited `since`, up to 50 ms. Returns false if a signal ended the sleep. */
+bool shm_lock_sleep(struct shm_lock *lock, int64_t since, int64_t until);
 
 /* An event count. A waiter observes it, finds its condition false, and then waits for it to move.
  * Value:  the number of notifications times SHM_EVENT_STEP, plus a flag for each sort of sleeper
