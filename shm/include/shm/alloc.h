@@ -8,15 +8,15 @@ struct shm_want shm_want_payload(uint64_t bytes, uint32_t place);
 struct shm_want shm_want_lasting(uint64_t bytes, uint32_t place);
 struct shm_want shm_want_cached(uint64_t bytes, uint32_t place);
 
-/* Makes a block ours. The caller holds a lane, with no step in its journal yet, and shm_txn_end()
- * lets go of the block unless the transaction gave it away. NULL sets op->fault. */
+/* Allocates a block during an update. The caller holds a lane, with no step in its journal yet.
+ * shm_txn_end() releases the block unless the transaction gave it away. NULL sets op->fault. */
 struct shm_block *shm_block_take(struct shm_op *op, struct shm_want want, enum shm_block_kind kind);
 
-/* Makes a block ours, outside any update, until shm_block_release(). */
+/* Allocates a block outside any update. It is ours until shm_block_release(). */
 enum shm_status shm_block_alloc(struct shm_op *op, struct shm_want want, struct shm_block **out);
 
-/* The same for a tensor in plain host memory, if the next block of our lane is idle and fits. NULL
- * means that nothing has changed. It is to shm_block_alloc() what queue_one.h is to tables.h. */
+/* The fast path of shm_block_alloc(), for a tensor in plain host memory. It takes the next block of
+ * our lane if that is idle and fits. NULL means that nothing has changed. */
 struct shm_block *shm_block_reuse(struct shm_space *space, uint64_t nbytes);
 
 static inline void shm_block_release(struct shm_block *block)

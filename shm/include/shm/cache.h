@@ -36,7 +36,7 @@ void shm_entry_plan(struct shm_entry_view *entry, uint32_t part_count, const str
 void shm_entry_describe(const struct shm_entry_view *entry, uint32_t part_count,
                         const struct shm_key *key);
 
-/* One reader's hold on a cache. */
+/* A pin is one reader's hold on a cache: `unit` has been added to its client's `count`. */
 struct shm_pin {
     shm_word *count;
     uint64_t unit;
@@ -58,8 +58,8 @@ static inline void shm_pin_release(struct shm_pin pin)
 enum shm_status shm_cache_get(struct shm_op *op, const struct shm_handle *cache,
                               const struct shm_key *key, struct shm_entry_view *entry,
                               struct shm_pin *pin);
-/* The same, but it claims the key on a miss. SHM_WAIT: another client has the claim, which an
- * `impatient` call takes over instead. */
+/* The same, but on a miss it claims the key, which tells others that we are making the entry.
+ * SHM_WAIT: another client has the claim, which an `impatient` call takes over instead. */
 enum shm_status shm_cache_get_or_claim(struct shm_op *op, const struct shm_handle *cache,
                                        const struct shm_key *key, bool impatient,
                                        struct shm_entry_view *entry, struct shm_pin *pin);
@@ -70,8 +70,8 @@ void shm_cache_count(const struct shm_handle *cache, uint32_t client, bool hit);
 bool shm_cache_admits(const struct shm_handle *cache, uint64_t bytes);
 /* The broker has no memory to spare, so the cache admits nothing for a few seconds. */
 void shm_cache_lacks_memory(const struct shm_handle *cache);
-/* An entry with a `slab` is the payload of that block, which is ours, and is given away if it is
- * stored. Any other is copied. */
+/* If the entry has a `slab`, it is the payload of that block. The block is ours, and passes to the
+ * cache if the entry is stored. An entry with no slab is copied. */
 enum shm_status shm_cache_put(struct shm_op *op, const struct shm_handle *cache,
                               const struct shm_key *key, const struct shm_entry_view *entry,
                               enum tstage_cache_outcome *outcome);
@@ -82,7 +82,8 @@ struct shm_contents {
     char text[TSTAGE_MAX_NAME + 1]; /* padded with zeros */
 };
 
-/* If another client is bound to other contents, it changes nothing and sets *rival to that one. */
+/* If another client is bound to other contents, it changes nothing and sets *rival to that
+ * client. */
 enum shm_status shm_cache_bind(struct shm_op *op, const struct shm_handle *cache,
                                const struct shm_contents *contents, uint32_t *rival,
                                struct shm_contents *rival_contents);

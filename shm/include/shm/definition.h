@@ -49,8 +49,8 @@ const char *shm_declaration_problem(const struct tstage_spec *spec);
 const char *shm_tensor_problem(const struct tstage_spec *spec, uint64_t *nbytes);
 const char *shm_definition_problem(const struct shm_definition *definition);
 
-/* Multiplies a tensor's bytes so far by one of its sizes. A result of 0 is empty, or invalid, and
- * shm_tensor_problem() tells which. */
+/* Multiplies a tensor's bytes so far by one of its sizes. A result of 0 means that the tensor is
+ * empty or invalid, and shm_tensor_problem() tells which. */
 static inline uint64_t shm_grow_size(uint64_t bytes, int64_t size)
 {
     int64_t product;

@@ -3,10 +3,11 @@
 
 #include <shm/op.h>
 
-/* It holds no size, so a lane uses it for the blocks of SHM_POOL_LASTING. */
+/* No size falls in class 0, so a lane uses that list for the blocks of SHM_POOL_LASTING. */
 #define SHM_LASTING_CLASS 0
-/* No block is that large, so a lane uses it for those of SHM_POOL_CACHE. They stay in use for long,
- * and would slow the search for an idle block in any list that they shared. */
+/* No block is large enough for the last class, so a lane uses that list for the blocks of
+ * SHM_POOL_CACHE. They stay in use for long, and would slow the search for an idle block in any
+ * list that they shared. */
 #define SHM_CACHE_CLASS (SHM_CLASSES - 1)
 
 /* Four classes for each doubling. */
@@ -34,8 +35,8 @@ bool shm_region_retire(struct shm_space *space, uint32_t number);
 /* Takes a region's lock for one cut or free. False sets op->busy. */
 bool shm_heap_lock(struct shm_op *op, struct shm_region_entry *entry);
 
-/* Both are steps of the caller's transaction, which must end before it unlocks the region.
- * A cut block is ours; with no room, *out is NULL. */
+/* A cut splits a new block off a free one, and makes it ours; with no room, *out is NULL. Both
+ * functions are steps of the caller's transaction, which must end before it unlocks the region. */
 enum shm_status shm_heap_cut(struct shm_op *op, uint32_t number, uint64_t units,
                              struct shm_block **out);
 enum shm_status shm_heap_free(struct shm_op *op, struct shm_block *block);
@@ -53,11 +54,11 @@ struct shm_walk {
 };
 
 /* Goes on for `steps` blocks, and returns SHM_UNFINISHED until the end. It is safe on a heap that
- * is changing, but may then take it for damaged. */
+ * is changing, but may then wrongly report damage. */
 enum shm_status shm_heap_walk(struct shm_op *op, struct shm_walk *walk, uint64_t steps);
 
-/* For the broker: goes on for one stretch, while no new cut or free can begin. It does not wait for
- * one that is under way, whose process may be stopped. That is safe, because the sizes chain the
- * blocks at every step of one cut or free, and only a later cut could overwrite a header.
- * SHM_BUSY: that update moved while we looked; call again. */
+/* For the broker: walks one stretch, and keeps any new cut or free from beginning meanwhile. It
+ * does not wait for one that is under way, whose process may be stopped. That is safe: at every
+ * step of a single cut or free, each block's size still leads to the next block, and only a later
+ * cut could overwrite a header. SHM_BUSY: that update moved while we read; call again. */
 enum shm_status shm_heap_survey(struct shm_op *op, struct shm_walk *walk);

@@ -1,8 +1,8 @@
 /* What the compiler and the CPU are told about a hand-off. None of it changes a result. */
 #pragma once
 
-/* A hand-off call inlines all that it needs when it meets no obstacle, which is whatever is not
- * marked SLOW_PATH. Inlining across files misses large functions of headers, unless HOT_INLINE. */
+/* A HOT_PATH function inlines everything that it calls, except what is marked SLOW_PATH. Inlining
+ * across files misses the large functions of headers, so those are marked HOT_INLINE. */
 #define HOT_PATH __attribute__((flatten))
 #define HOT_INLINE __attribute__((always_inline)) inline
 #define SLOW_PATH __attribute__((noinline))
@@ -23,8 +23,8 @@ static inline void shm_pause(void)
 #endif
 }
 
-/* A hand-off costs what its cache misses cost, so lines that are sure to be needed are asked for
- * together. These never fault, whatever the address. */
+/* Cache misses are most of a hand-off's cost, so it prefetches the lines that it is sure to need,
+ * and their misses overlap. These never fault, whatever the address. */
 static inline void shm_will_read(const volatile void *address)
 {
     __builtin_prefetch((const void *)address, 0);

@@ -1,6 +1,6 @@
 /* Who refers to a block besides its owner: one cell for each peek, feed read or surviving view.
- * Cells past the block's own come from a chain of extensions, which stays with the block until it
- * returns to the heap. */
+ * When the cells in a block's header run out, more come from a chain of blocks called extensions.
+ * The chain stays with the block until that returns to the heap. */
 #pragma once
 
 #include <shm/op.h>
@@ -65,11 +65,11 @@ static inline bool shm_block_has_readers(struct shm_op *op, struct shm_block *bl
  * journal yet. */
 enum shm_status shm_holders_reserve(struct shm_op *op, struct shm_block *block, uint32_t count);
 
-/* Sets a reserved cell to our slot plus `flags`. This is no step of a transaction: it belongs
- * after the last point of failure. NULL only if the block is damaged. */
+/* Sets a reserved cell to our slot plus `flags`. The journal does not undo this, so call it only
+ * when the update can no longer fail. NULL only if the block is damaged. */
 shm_cell *shm_holders_add(struct shm_op *op, struct shm_block *block, uint16_t flags);
 
-/* Both steps for a view of a block that we own, outside any update. */
+/* Reserves and sets a cell for a view of a block that we own, outside any update. */
 enum shm_status shm_holders_add_view(struct shm_op *op, struct shm_block *block, shm_cell **out);
 
 /* The cell is a free one of the block's. */

@@ -22,8 +22,8 @@ static inline long long shm_report_count(uint64_t value)
     return value > INT64_MAX ? 0 : (long long)value;
 }
 
-/* An operation is NULL where the kind has nothing to do. The broker runs those down to `tidy`, so
- * they never wait, and they check every value that they read. */
+/* An operation is NULL where the kind has nothing to do. The broker runs the operations from the
+ * top down to `tidy`, so those never wait, and check every value that they read. */
 struct shm_kind {
     const char *name;
     uint64_t body_bytes; /* the body begins with a struct shm_object */
@@ -43,16 +43,17 @@ struct shm_kind {
     /* For a destroyed object whose updates have ended: whether a client still reaches its contents
      * without a lock, so that they cannot be collected yet. */
     bool (*is_in_use)(struct shm_op *op, const struct shm_handle *object);
-    /* Drops some contents that can be made again, and takes their size off *bytes. SHM_UNFINISHED
-     * until that is 0 or nothing is left, and they have been freed. SHM_WAIT: the client in slot
-     * op->detail holds them. */
+    /* Drops some contents that can be made again, and subtracts their size from *bytes. Returns
+     * SHM_UNFINISHED until *bytes is 0 or nothing is left, and the dropped blocks have been freed.
+     * SHM_WAIT: the client in slot op->detail still holds them. */
     enum shm_status (*evict)(struct shm_op *op, const struct shm_handle *object, uint64_t *bytes);
-    /* The size of a tensor that a client is sure to allocate for it again, or 0. The broker keeps
-     * memory for that warm, unless somebody needs it. */
+    /* The size of a tensor that a client is sure to allocate for it again, or 0. The broker keeps a
+     * region ready for it, unless somebody else needs the memory. */
     uint64_t (*expected_bytes)(const struct shm_handle *object);
-    /* Ends the part of a client that has closed or died. Takes no lock, and is safe to repeat. */
+    /* Removes a client that has closed or died from its roles in the object. Takes no lock, and is
+     * safe to repeat. */
     void (*withdraw)(const struct shm_handle *object, uint32_t client);
-    /* Frees what clients have left behind, and takes the blocks off *budget.
+    /* Frees what clients have left behind, and subtracts the number of blocks from *budget.
      * SHM_UNFINISHED if that runs out first. */
     enum shm_status (*tidy)(struct shm_op *op, const struct shm_handle *object, int64_t *budget);
 

@@ -1,5 +1,6 @@
-/* What a region holds. Region files outlive the broker, so format.h says how this, and every struct
- * of another shm header that lives in a region, may change.
+/* What a region holds. Region files outlive the broker, so these structs may change only in the
+ * ways that format.h describes. The same goes for the structs of other shm headers that live in a
+ * region.
  *
  * A region is a header and then a heap of blocks. A container's first region has the root between
  * the two. Every client may write all of it, so the broker checks each value that it reads. */
@@ -16,7 +17,7 @@
 #define SHM_ROOT_REGION 1
 #define SHM_REGIONS 1024 /* a region's index in the root is its number modulo this */
 #define SHM_OBJECTS 16384
-#define SHM_LEAST_LANES 64 /* a root has a power of two of them */
+#define SHM_LEAST_LANES 64 /* the number of lanes is a power of two */
 #define SHM_MOST_LANES 512
 #define SHM_WAITS 8192
 #define SHM_CLASSES 128
@@ -31,8 +32,8 @@
 #define SHM_MAX_GPUS 64
 
 /* A GPU region is a scale model, in host memory, of one allocation on the GPU. Its blocks have
- * headers like any others, so they are owned, recycled and recovered alike, and a tensor's payload
- * lies in the allocation at its block's offset times this. */
+ * ordinary headers, so they are owned, recycled and recovered like any others. A tensor's payload
+ * lies in the GPU's allocation, at its block's offset times this factor. */
 #define SHM_GPU_SCALE 256
 
 static inline bool shm_place_is_gpu(uint64_t place)
@@ -46,20 +47,20 @@ static inline int shm_place_node(uint64_t place)
     return place <= SHM_MAX_NODES ? (int)place - 1 : -1;
 }
 
-/* Blocks of unlike lifetimes keep to regions of their own while memory allows, so that one small
- * survivor does not keep a large region from being retired. */
+/* A pool is the set of regions that serve one sort of block. While memory allows, blocks with
+ * different lifetimes go to different pools, so that one small survivor does not keep a large
+ * region from being retired. */
 enum shm_pool {
     SHM_POOL_LASTING = 1, /* objects and rings */
     SHM_POOL_SMALL = 2,
     SHM_POOL_LARGE = 4,
     SHM_POOL_ANY = 7,
-    SHM_POOL_CACHE =
-        8, /* caches take from no other pool, and this one grows only into spare memory */
+    SHM_POOL_CACHE = 8, /* the only pool that caches use; it grows only into spare memory */
 };
 
 /* A block is a whole number of units, and begins so that its payload is aligned to one. */
 #define SHM_UNIT 256
-#define SHM_BODY_OFFSET 128    /* where a block that is no tensor continues */
+#define SHM_BODY_OFFSET 128    /* where the body of any block but a tensor begins */
 #define SHM_PAYLOAD_OFFSET 192 /* where a tensor's data, or a ring, begins */
 #define SHM_INLINE_CELLS 15
 
@@ -82,23 +83,26 @@ enum shm_block_kind {
 #define SHM_OWNER_OBJECT (UINT64_C(4) << 60)   /* with an object id: until that is closed too */
 #define SHM_OWNER_TAG (UINT64_C(15) << 60)
 
-/* Above a client id: the block is part of a tuple that the client got. The parts of one tuple share
- * a serial, so that the tuple counts once if it is lost. A part that came alone has serial 0. */
+/* Added to a client id: the client took this block from a table, as part of a tuple. The parts of
+ * one tuple share a serial, so that the tuple counts once if it is lost. A part that came alone has
+ * serial 0. */
 #define SHM_OWNER_TAKEN (UINT64_C(1) << 32)
 #define SHM_OWNER_SERIAL_SHIFT 33
 #define SHM_OWNER_SERIALS (UINT64_C(1) << 27)
 
-/* A hold that is not ownership: 0, or the holder's slot, with SHM_CELL_VIEW if it only keeps the
- * memory from being reused and does not stop the owner from writing. */
+/* A cell records that a client holds a block without owning it. It is 0, or the holder's slot.
+ * SHM_CELL_VIEW marks a hold that only keeps the memory from being reused, and still lets the owner
+ * write. */
 typedef _Atomic uint16_t shm_cell;
 #define SHM_CELL_VIEW 0x8000
 
 /* Invariant: a block is in a bin of its region (owner HEAP) or in the list of one lane.
  *            `self` is the block's reference while a block begins here, and is cleared by a merge.
- * Idle:      no owner and no cell set. Only the holder of its lane may then reuse or free it, so
- *            letting go of a block is a single store, and repeating that for the dead is harmless.
+ * Idle:      no owner and no cell set. Only the holder of its lane may then reuse or free it. So
+ *            releasing a block is a single store, which the broker can safely repeat for a dead
+ *            client.
  * Writers:   the owner; for an object's block, whoever holds the object's lock. Only they set
- *            cells. A cell is cleared by its holder, or by the broker once that is dead. */
+ *            cells. A cell is cleared by its holder, or by the broker if the holder has died. */
 struct shm_block {
     /* This line and the shape rarely change, so they stay cached in every process. */
     _Alignas(SHM_LINE) shm_word self;
@@ -112,14 +116,14 @@ struct shm_block {
 
     _Alignas(SHM_LINE) shm_word owner;
     union {
-        shm_word key;           /* of a map's tuple; in a trie's node, one with its prefix */
-        shm_word readers_left;  /* that have yet to take a feed's tuple */
+        shm_word key;           /* of a map's tuple; in a trie node, any key with its prefix */
+        shm_word readers_left;  /* how many readers have yet to take a feed's tuple */
         shm_word previous_free; /* in its bin */
         shm_word newer_slab;    /* of its cache */
         shm_word object_kind;   /* enum tstage_kind */
     };
     union {
-        shm_word link;        /* the next of its chain or bin; what an extension extends */
+        shm_word link;        /* next in its chain or bin; in an extension, the block before */
         shm_word digit_shift; /* of a trie's node */
     };
     shm_word more_cells;
@@ -142,12 +146,12 @@ struct shm_region_header {
 };
 
 /* A region's lock lives here, not in the region, so that trying it never touches retired pages.
- * Writer: the broker, but for the last two fields, which the lock guards.
+ * Writer: the broker, except for the last two fields, which the lock guards.
  * Commit: the store of `live`. The broker clears it only under the lock, for an empty heap. */
 struct shm_region_entry {
     _Alignas(SHM_LINE) struct shm_lock lock;
     struct shm_lock survey_lock; /* the broker's; see shm_heap_survey() */
-    shm_word number; /* stays when the region is retired, so that it is not given again */
+    shm_word number;             /* outlasts the region, so that the number is never used again */
     shm_word live;
     shm_word place;
     shm_word pools;
@@ -175,9 +179,9 @@ struct shm_class {
     shm_word warmth;        /* a hint: enum shm_warmth */
 };
 
-/* A workplace that a thread occupies for one update: a journal, and blocks to recycle. Lanes belong
- * to the container, not to a client, so a death strands no cache, and a thread that finds its
- * usual lane taken uses another. */
+/* A lane is what a thread locks for the length of one update. It has a journal (txn.h) and, for
+ * each size class, a list of blocks to recycle. Lanes belong to the container, not to a client. So
+ * a death strands no blocks, and a thread that finds its usual lane taken can use another. */
 struct shm_lane {
     _Alignas(SHM_LINE) struct shm_lock lock;
     shm_word ever_used;
@@ -191,8 +195,8 @@ struct shm_slot {
     shm_word id;
     _Atomic uint32_t generation;
     _Atomic uint32_t last_destroy; /* the serial of its latest request that destroyed an object */
-    shm_word pid;       /* to which the client adds SHM_SAID_GOODBYE, in case no broker hears it */
-    shm_word shut_down; /* the client stores its id here when it does */
+    shm_word pid;       /* the client adds SHM_SAID_GOODBYE, in case no broker is running */
+    shm_word shut_down; /* the client stores its id here when it shuts down */
 };
 #define SHM_SAID_GOODBYE (UINT64_C(1) << 32)
 
@@ -205,17 +209,18 @@ enum shm_wait_reason {
     SHM_WAIT_LOCK,
     SHM_WAIT_MEMORY,
     SHM_WAIT_PRODUCER,
-    SHM_WAIT_CHECK, /* no sleep: a check is reading the regions; see pause.h */
+    SHM_WAIT_CHECK, /* not a sleep: a check is reading the regions; see pause.h */
     SHM_WAIT_VERSION,
     SHM_WAIT_REASONS
 };
 
-/* A sleeping call; see waits.h. Its client claims it by `client` and publishes it by `reason`. */
+/* A sleeping call; see waits.h. A client claims the entry by setting `client`, and publishes it by
+ * setting `reason`. */
 struct shm_wait {
     _Atomic uint32_t client;
     union {
         _Atomic uint32_t passed_over; /* a mutex waiter that did not come for its turn */
-        _Atomic uint32_t is_watch;    /* for any other kind; see watch.h */
+        _Atomic uint32_t is_watch;    /* for any other reason; see watch.h */
     };
     shm_word reason;
     shm_word object;
@@ -259,7 +264,7 @@ struct shm_root {
     struct shm_format format;
     struct shm_event bells[SHM_SLOTS]; /* see watch.h */
     shm_word lane_count;               /* fixed at creation; 0 for SHM_LEAST_LANES */
-    shm_word lane_groups;              /* a hint: among how many NUMA nodes clients divide them */
+    shm_word lane_groups;              /* a hint: how many NUMA nodes share out the lanes */
     shm_word spare[SHM_SPARE_WORDS];   /* zero; a new field takes its room from the front */
 
     struct shm_lane lanes[];

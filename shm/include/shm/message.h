@@ -6,7 +6,7 @@
 #define SHM_PROTOCOL_VERSION 2
 #define SHM_MESSAGE_FDS 2
 #define SHM_NO_ID UINT32_MAX
-#define SHM_PARTING_SERIAL 0 /* of a refusal with which the broker hangs up, whatever was asked */
+#define SHM_PARTING_SERIAL 0 /* marks a refusal, of any request, before the broker hangs up */
 
 enum shm_request_type {
     /* On any connection. */
@@ -77,7 +77,8 @@ struct shm_request shm_request_new(enum shm_request_type type);
 /* NULL if `length` bytes are a well-formed request, and otherwise what is wrong with them. */
 const char *shm_request_problem(const struct shm_request *request, size_t length);
 
-/* A private broker writes one of these to its starter's pipe, and then its socket or its excuse. */
+/* A private broker writes one of these to its starter's pipe, and then its socket's path or the
+ * reason why it failed. */
 enum {
     SHM_STARTED = '=',
     SHM_STARTED_IN_OWN_FOLDER = '+',

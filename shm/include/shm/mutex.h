@@ -1,14 +1,14 @@
-/* The users' mutex. Its whole state is one word, so it needs no journal: a death leaves the mutex
- * held by the dead, or not, and the broker frees it with SHM_MUTEX_DIED set.
+/* The users' mutex. Its whole state is one word, so it needs no journal: a client that dies either
+ * holds the mutex or does not. If it does, the broker frees the mutex and sets SHM_MUTEX_DIED.
  * Moves: free -> held -> free; held -> in transfer -> held, by adoption or after expiry. */
 #pragma once
 
 #include <shm/object.h>
 
-/* Above the holder's id. The top half of the state counts acquisitions. */
+/* Flags in the state, above the holder's id. The top half of the state counts acquisitions. */
 #define SHM_MUTEX_IN_TRANSFER (UINT64_C(1) << 29)
 #define SHM_MUTEX_DIED (UINT64_C(1) << 30)
-#define SHM_MUTEX_CONTENDED (UINT64_C(1) << 31) /* newcomers must queue, and an unlock notify */
+#define SHM_MUTEX_CONTENDED (UINT64_C(1) << 31) /* newcomers must queue; an unlock must notify */
 #define SHM_MUTEX_TURN (UINT64_C(1) << 32)
 
 static inline shm_word *shm_mutex_state(const struct shm_handle *mutex)
@@ -36,7 +36,7 @@ static inline void shm_mutex_release(const struct shm_handle *mutex, uint32_t cl
 struct shm_claim {
     struct shm_wait *wait;
     uint64_t ticket;
-    /* The earlier waiter that has left the mutex free, and how long we give it. */
+    /* An earlier waiter that has not yet taken the free mutex, and how long we wait for it. */
     uint64_t watched_state;
     uint64_t watched_ticket;
     int64_t patience_ends;
@@ -48,6 +48,7 @@ enum shm_status shm_mutex_acquire(struct shm_op *op, const struct shm_handle *mu
                                   struct shm_claim *claim);
 void shm_mutex_withdraw(const struct shm_handle *mutex, struct shm_claim *claim);
 
-/* Gives up our hold without unlocking, and returns the turn that adopts it until `expiry`. */
+/* Gives up our hold without unlocking. Returns the turn (the count of acquisitions), with which
+ * another client can adopt the mutex until `expiry`. */
 uint32_t shm_mutex_transfer(const struct shm_handle *mutex, uint32_t client, int64_t expiry);
 bool shm_mutex_adopt(const struct shm_handle *mutex, uint32_t client, uint32_t turn);

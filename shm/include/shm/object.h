@@ -9,8 +9,9 @@
 /* An unused line, which keeps a CPU's next-line prefetch off one that another CPU is writing. */
 #define SHM_GUARD _Alignas(SHM_LINE) char guard[SHM_LINE]
 
-/* Where tuples enter or leave. A queue or a feed locks each side by itself. A map locks only `in`,
- * for both, but keeps the counters apart so that producers and consumers do not share their line.
+/* Where tuples enter or leave. A queue or a feed locks each side by itself. A map uses the lock of
+ * `in` for both, but keeps the counters apart so that producers and consumers do not share their
+ * line.
  * Invariant: in - out is the number of ready tuples, and the payload of all tuples held. */
 struct shm_side {
     _Alignas(SHM_LINE) struct shm_lock lock;
@@ -18,7 +19,7 @@ struct shm_side {
     shm_word bytes;
     union {
         struct {
-            shm_word tuples_out, bytes_out; /* in `in`: what `out` was last seen to be */
+            shm_word tuples_out, bytes_out; /* in `in`: a cached copy of the counters of `out` */
         };
         struct {
             shm_word returns, returns_seen; /* in a queue's `out`; see lease.h */
@@ -28,7 +29,7 @@ struct shm_side {
         struct {
             shm_word ring;
             shm_word rings_left; /* how many the consumers have drained and freed */
-            shm_word credit;     /* no more than its ring's free slots, or in `out` its tuples */
+            shm_word credit;     /* a lower bound on free slots (in `out`: tuples); see queue.c */
         } queue;
         struct {
             shm_word ready; /* the roots of two tries */
@@ -81,7 +82,8 @@ _Static_assert(sizeof(struct shm_object) == 1152, "layout changed");
 #define SHM_FEED_READERS 256
 
 /* Moves: free (no ring) -> joined -> left (a ring but no client) -> free. Leaving is one store that
- * needs no lock; whoever holds the lock next may drop what the reader had not taken. */
+ *        needs no lock. Whoever next holds both of the feed's locks may drop what the reader had
+ *        not taken. */
 struct shm_reader {
     shm_word client;
     shm_word ring;
@@ -160,8 +162,9 @@ static HOT_INLINE bool shm_had_room(const struct shm_handle *object, uint64_t tu
            (!limit || shm_load(&in->bytes) - shm_load(&in->bytes_out) + bytes <= limit);
 }
 
-/* Whether the limits admit this many more ready tuples and bytes. The consumers' line is read only
- * when an old sight of it says no. Committed counters never fall, so that needs no journal. */
+/* Whether the limits admit this many more ready tuples and bytes. It reads the consumers' cache
+ * line only if the cached copy of their counters says no. Committed counters never fall, so an old
+ * copy is safe and needs no journal. */
 static HOT_INLINE bool shm_has_room(const struct shm_handle *object, uint64_t tuples,
                                     uint64_t bytes)
 {
@@ -192,8 +195,8 @@ static HOT_INLINE void shm_notify(const struct shm_handle *object, struct shm_si
     shm_notify_watchers(object, signal);
 }
 
-/* The same, after a change that added one tuple with this key, or one place. It lets sleep those
- * that cannot use it; see enum shm_sleeper. */
+/* The same, after a change that added one tuple with this key, or one place. Sleepers that cannot
+ * use it are not woken; see enum shm_sleeper. */
 static HOT_INLINE void shm_notify_one(const struct shm_handle *object, struct shm_signal *signal,
                                       int64_t key)
 {
@@ -209,8 +212,8 @@ static HOT_INLINE void shm_notify_tuple(const struct shm_handle *object, shm_ref
     shm_notify_one(object, &object->shared->readable, key);
 }
 
-/* For a reader that has just been notified: fetches the likely tuple while it finds the real one,
- * and what it is likely to write next. */
+/* For a reader that has just been notified. Prefetches the tuple that it will probably find, and
+ * the lines that it will probably write next. */
 static inline void shm_expect_tuple(const struct shm_space *space, const struct shm_handle *object,
                                     const struct shm_lines *wanted)
 {
@@ -223,7 +226,7 @@ static inline void shm_expect_tuple(const struct shm_space *space, const struct 
     shm_will_write(hints->table[1]);
 }
 
-/* For a put that is beginning: fetches the lines that consumers will have taken by looking. */
+/* For the start of a put. Prefetches the cache lines that polling consumers have taken away. */
 static inline void shm_expect_put(const struct shm_thread_hints *hints,
                                   const struct shm_handle *object)
 {
@@ -251,7 +254,8 @@ enum shm_status shm_object_finish(struct shm_op *op, const struct shm_handle *ob
 /* Makes everyone who waits on the object look again. */
 void shm_object_wake_all(const struct shm_handle *object);
 
-/* For the broker, now and then. A sleeper may have been stopped between its wake and its turn, so
- * this wakes the others if there seems to be something for them. It does so once for each spell of
- * activity: `last_seen` keeps the counts of the two events. */
+/* The broker calls this periodically. A sleeper that was woken alone may have been stopped before
+ * it used its turn, so this wakes the others if there seems to be a tuple or a place for them. It
+ * does nothing for an event that has not moved since the last call: `last_seen` keeps the counts of
+ * the two events. */
 void shm_object_repeat_wakes(const struct shm_handle *object, uint32_t last_seen[2]);

@@ -7,14 +7,14 @@
 
 #include <shm/space.h>
 
-/* Work that grows with a container is done this many blocks at a time, with no lock
- * kept between. */
+/* Work that grows with a container is done in stretches of this many blocks. No lock is held
+ * between two stretches. */
 #define SHM_STRETCH 1024
 
 enum shm_status {
     SHM_OK = 0,
 
-    /* Try again after the named field has been seen to. */
+    /* The caller supplies what the named field of the op describes, and tries again. */
     SHM_WAIT,       /* `event` has to move on from `seen` */
     SHM_BUSY,       /* `busy` is held */
     SHM_UNMAPPED,   /* region `missing` is not mapped here */
@@ -43,7 +43,7 @@ struct shm_want {
     uint64_t units;
     uint32_t place;
     uint32_t pool;   /* enum shm_pool */
-    bool unextended; /* it will extend another block's cells, so it must bring no chain along */
+    bool unextended; /* it is to be an extension, so it must have no extension of its own */
 };
 
 #define SHM_MAX_TO_RELEASE (2 * (TSTAGE_MAX_COMPONENTS + 2))
@@ -54,7 +54,8 @@ struct shm_thread_hints {
     uint32_t collisions;   /* how often it has found that lane taken */
     uint32_t stash_offset; /* for the library; see libclient/stash.h */
     /* What its next allocation and put will write, if they are like the last. A stage of a pipeline
-     * answers a tuple with one of its own, so a reader that wakes fetches these too. */
+     * usually answers each tuple with one of its own, so a reader prefetches these when it
+     * wakes. */
     const struct shm_block *block;
     const volatile void *table[2];
 };
@@ -94,8 +95,7 @@ struct shm_op {
     uint64_t detail;
     const char *crowd;
 
-    struct shm_block
-        *to_release[SHM_MAX_TO_RELEASE]; /* to let go of, if the update leaves them ours */
+    struct shm_block *to_release[SHM_MAX_TO_RELEASE]; /* released if still ours at the end */
 };
 
 /* `place` is in host memory. */
@@ -112,7 +112,7 @@ static HOT_INLINE void shm_op_init(struct shm_op *op, struct shm_space *space, u
     op->detail = 0;
 }
 
-/* A call of its own, which tells the compiler that every path to it is rare. */
+/* A separate, cold function, so that the compiler treats every path to it as rare. */
 __attribute__((cold)) void shm_op_set_damaged(struct shm_op *op);
 
 static inline enum shm_status shm_damaged(struct shm_op *op)
@@ -151,7 +151,8 @@ static inline enum shm_status shm_unfinished(struct shm_op *op, int64_t retry_at
     return SHM_UNFINISHED;
 }
 
-/* Call this before the last look at the condition, or under the lock that guards the condition. */
+/* Prepares a wait for the event. To miss no notification, call it before the last test of the
+ * condition, or under the lock that guards the condition. */
 static inline enum shm_status shm_wait_for(struct shm_op *op, struct shm_event *event,
                                            enum shm_wait_reason reason)
 {

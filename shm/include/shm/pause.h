@@ -1,9 +1,9 @@
 /* A pause of all updates in a container, so that a check can read it at rest.
  *
- * It is a lease and no lock. The root has the time at which it runs out, and an update that finds
- * that time past ends the pause itself. So a checker that is stopped or killed costs the others one
- * wait of SHM_PAUSE_LEASE at most. The checker learns of it when it next renews or ends the pause,
- * and must then disbelieve what it has read since the last renewal.
+ * The pause is a lease, not a lock. The root has the time at which it runs out, and an update that
+ * finds that time past ends the pause itself. So a checker that is stopped or killed costs the
+ * others one wait of SHM_PAUSE_LEASE at most. The checker learns of it when it next renews or ends
+ * the pause, and must then discard what it has read since the last renewal.
  *
  * Such a checker still follows references for a moment. Its entry among the waits keeps the broker
  * from retiring a region under it. */
@@ -33,7 +33,8 @@ bool shm_pause_end(struct shm_op *op, struct shm_pause *pause);
 /* For the holder of a lane, who has seen the root's `pause_ends` set: SHM_OK or SHM_PAUSED. */
 enum shm_status shm_pause_obey(struct shm_op *op);
 
-/* For one who does not sleep: makes the checker let the others run after its present slice. */
+/* For the broker, which does not sleep: makes the checker let the others run after its present
+ * slice. */
 void shm_pause_ask_for_turn(struct shm_root *root);
 
 /* A client that is checking the container, or 0. */

@@ -1,5 +1,5 @@
-/* The updates of a queue whose tuples are one tensor in host memory, for when nothing is in their
- * way: no full or empty ring, no returned lease, no pause and no contention.
+/* Fast paths for a queue whose tuples are one tensor in host memory. They serve only when nothing
+ * is in the way: no full or empty ring, no returned lease, no pause and no contention.
  *
  * They take the same locks and make the same transactions as those of tables.h, so recovery and the
  * check cannot tell them apart. They only leave out the loops and the failures. False means that
@@ -8,7 +8,8 @@
 
 #include <shm/tables.h>
 
-/* A ring that this process has resolved and checked. The lock of its side guards this too. */
+/* A private record of a ring that this process has resolved and checked. The lock of the ring's
+ * side guards it. */
 struct shm_known_ring {
     shm_ref ref;
     struct shm_block *block;
@@ -33,7 +34,8 @@ struct shm_taken {
     shm_cell *cell; /* only from a lease */
 };
 
-/* Unless it `may_poll` the consumers for room, it goes by what producers have last seen. */
+/* Without `may_poll`, it judges the room by the producers' cached copy of the consumers'
+ * counters. */
 bool shm_queue_put_one(struct shm_space *space, const struct shm_handle *queue,
                        struct shm_known_rings *known, struct shm_block *tensor, bool may_poll);
 bool shm_queue_get_one(struct shm_space *space, const struct shm_handle *queue,

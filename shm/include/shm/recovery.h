@@ -8,7 +8,8 @@
 /* 1. Settles the client's journals, then frees its lanes, region locks and waits. */
 enum shm_status shm_recover_updates(struct shm_op *op, uint32_t client);
 
-/* 2. For each object: frees what the client locked there, and wakes whom it may have failed to. */
+/* 2. For each object: frees what the client locked there, and wakes the sleepers that it may have
+ * failed to wake. */
 void shm_recover_object(struct shm_op *op, const struct shm_handle *object, uint32_t client);
 
 /* Whether the updates that began before the object was destroyed have ended. */
@@ -16,7 +17,8 @@ bool shm_object_is_quiet(const struct shm_handle *object, uint32_t client);
 
 struct shm_collector {
     const struct shm_slot_set *dead;
-    /* Whether an object's id, tagged SHM_OWNER_CONTENTS or SHM_OWNER_OBJECT, is owner no more. */
+    /* Whether this owner has gone. It is an object's id, tagged SHM_OWNER_CONTENTS or
+     * SHM_OWNER_OBJECT. */
     bool (*is_gone)(void *context, uint64_t owner);
     void *context;
     uint64_t collected;   /* blocks */

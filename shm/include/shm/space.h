@@ -30,11 +30,11 @@ void shm_space_add(struct shm_space *space, uint32_t number, void *base, uint64_
 /* Forgets a region and leaves it mapped. False if there was none. */
 bool shm_space_remove(struct shm_space *space, uint32_t index);
 
-/* Keeps this process to the lanes of a NUMA node, so that neither they nor the blocks that they
- * recycle cross between nodes for another process's sake. Only before its first update. */
+/* Makes this process prefer the lanes of one NUMA node. Those lanes, and the blocks that they
+ * recycle, are then not shared with processes on other nodes. Call it before the first update. */
 void shm_space_prefer_node(struct shm_space *space, uint32_t node);
 
-/* More than there can be blocks. It bounds a walk along links that may be garbage. */
+/* An upper bound on the number of blocks. It ends a walk along links that may be garbage. */
 uint64_t shm_space_units(const struct shm_space *space);
 
 static inline const struct shm_mapping *shm_space_find(const struct shm_space *space,
@@ -52,8 +52,8 @@ struct shm_span {
     uint64_t bytes;
 };
 
-/* False unless `length` bytes, at least one, at `ref` lie in a mapped region. Nothing is ever
- * mapped at index 0, so a reference with no region fails on its bounds. */
+/* False unless `length` is at least 1, and that many bytes at `ref` lie in a mapped region. Nothing
+ * is ever mapped at index 0, so a reference with no region fails on its bounds. */
 static HOT_INLINE bool shm_resolve(const struct shm_space *space, shm_ref ref, uint64_t length,
                                    struct shm_span *span)
 {

@@ -15,8 +15,8 @@ enum shm_sweep_reach {
 /* All but the first two fields start at zero. */
 struct shm_sweep {
     enum shm_sweep_reach reach;
-    /* Otherwise it leaves a list after a stretch with few idle blocks, and so costs about what it
-     * frees. The next sweep of that list goes on from there. */
+    /* A sweep that is not thorough leaves a list after a stretch with few idle blocks, so its cost
+     * is in proportion to what it frees. The next sweep of that list goes on from there. */
     bool thorough;
 
     uint64_t visited;
@@ -32,6 +32,7 @@ struct shm_sweep {
  * another try, it goes on where it was. */
 enum shm_status shm_sweep(struct shm_op *op, struct shm_sweep *sweep);
 
-/* Whether a thorough sweep might empty a region that another has left. It looks at each region only
- * as far as the first block that is in use, and takes no lock, so the answer is a hint. */
+/* Whether a thorough sweep might empty a region that an ordinary sweep did not. It looks at each
+ * region only as far as the first block that is in use, and takes no lock, so the answer is a
+ * hint. */
 bool shm_thorough_sweep_may_pay(struct shm_op *op);

@@ -44,7 +44,7 @@ static inline uint32_t shm_lock_publish(struct shm_lock *lock)
     return atomic_fetch_or(&lock->word, 0) & ~SHM_LOCK_SLEEPERS;
 }
 
-/* The holder, unless it lets go within about the time that an update takes; then 0. */
+/* Returns the holder, or 0 if it unlocks within about the time that an update takes. */
 uint32_t shm_lock_lasting_holder(const struct shm_lock *lock);
 
 bool shm_lock_spin(struct shm_lock *lock, uint32_t client);
@@ -57,14 +57,15 @@ static HOT_INLINE bool shm_lock_try_once(struct shm_lock *lock, uint32_t client)
                                                    memory_order_acquire, memory_order_relaxed);
 }
 
-/* Gives up after about as long as another's update takes. */
+/* Spins for about as long as an update takes, and then gives up. */
 static HOT_INLINE bool shm_lock_try(struct shm_lock *lock, uint32_t client)
 {
     return USUALLY(shm_lock_try_once(lock, client)) || shm_lock_spin(lock, client);
 }
 
-/* A plain store, which costs a fraction of an exchange. It can erase a flag that was set just after
- * the load. That sleeper then finds the word changed, or else sleeps out one slice. */
+/* Unlocks with a plain store, which costs a fraction of an exchange. The store can erase a
+ * sleeper's flag that was set just after the load. That sleeper then either finds the word changed,
+ * or wakes by itself at the end of its slice. */
 static HOT_INLINE void shm_unlock(struct shm_lock *lock)
 {
     uint32_t was = atomic_load_explicit(&lock->word, memory_order_relaxed);
@@ -83,8 +84,8 @@ bool shm_lock_sleep(struct shm_lock *lock, int64_t since, int64_t until);
 /* An event count. A waiter observes it, finds its condition false, and then waits for it to move.
  * Value:  the number of notifications times SHM_EVENT_STEP, plus a flag for each sort of sleeper
  *         that there may be.
- * Death:  a notification that the dead did not finish, or was woken for and did not use, is
- *         repeated by the broker. A dead sleeper costs one needless wake. */
+ * Death:  the broker repeats a notification that a dead client did not finish, or was woken by and
+ *         did not use. A dead sleeper costs one needless wake. */
 struct shm_event {
     _Atomic uint32_t word;
 };
@@ -93,10 +94,10 @@ struct shm_event {
  * notification wakes them all. */
 enum shm_sleeper {
     SHM_SLEEPS_FOR_ANY = 1,
-    /* Each wakes only one of these. It has to use what it was woken for, find that gone, or wake
-     * the others. */
+    /* Such a notification wakes only one sleeper of this sort, which then has the turn. It must use
+     * the tuple or place, find it gone, or wake the others. */
     SHM_SLEEPS_IN_TURN = 2,
-    SHM_SLEEPS_FOR_KEY = 4, /* those of its key, and of a few others */
+    SHM_SLEEPS_FOR_KEY = 4, /* woken for its own key, and for a few other keys */
 };
 #define SHM_EVENT_SLEEPERS UINT32_C(7)
 #define SHM_EVENT_STEP UINT32_C(8)
@@ -122,9 +123,9 @@ static HOT_INLINE uint32_t shm_event_count(struct shm_event *event)
     return was & SHM_EVENT_SLEEPERS;
 }
 
-/* Wakes all, and clears the flags. The next two leave the flags set. */
+/* Wakes every sleeper, and clears the flags. The next two functions leave the flags set. */
 void shm_event_wake(struct shm_event *event);
-/* False if none was asleep. */
+/* Wakes one that sleeps in turn. False if there was none. */
 bool shm_event_wake_next(struct shm_event *event);
 void shm_event_wake_key(struct shm_event *event, uint64_t key);
 

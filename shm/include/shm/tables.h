@@ -19,7 +19,7 @@ enum shm_status shm_map_contains(struct shm_op *op, const struct shm_handle *map
 enum shm_status shm_map_discard(struct shm_op *op, const struct shm_handle *map, int64_t key,
                                 bool *found);
 
-/* The first ready keys from `from` up. A list that is not full has the last of them. */
+/* The first ready keys from `from` up. If the list is not full, there are no more. */
 struct shm_key_list {
     int64_t from;
     int64_t *keys; /* with room for SHM_STRETCH */

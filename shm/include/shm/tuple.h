@@ -1,5 +1,6 @@
-/* Tensors and tuples. A staged tuple is its tensors, linked in order of component, so staging one
- * allocates nothing and a single reference names it. */
+/* Tensors and tuples. A tuple is staged when an object holds it. Its tensors are then linked
+ * through their headers, in order of component. So staging allocates nothing, and a single
+ * reference, to the head, names the tuple. */
 #pragma once
 
 #include <shm/object.h>
@@ -44,14 +45,14 @@ struct shm_read {
     uint64_t wanted;
     const struct tstage_spec *accepts; /* for each component, or NULL for whatever is there */
 
-    /* Results, for the wanted components. One with a cell is held by that; the others are ours. */
+    /* Results, for the wanted components. We hold those that have a cell, and own the others. */
     struct shm_tuple tuple;
     shm_cell *cells[TSTAGE_MAX_COMPONENTS];
     uint64_t shared;            /* the components that others may be reading */
     struct tstage_spec refused; /* after SHM_MISMATCH */
 };
 
-/* Makes a block of ours a tensor. */
+/* Writes a tensor's dtype, shape and size into the header of a block that we own. */
 void shm_tensor_label(struct shm_block *block, const struct tstage_spec *spec, uint64_t nbytes);
 /* Allocates and labels a tensor. `nbytes` is from shm_tensor_problem(). */
 enum shm_status shm_tensor_alloc(struct shm_op *op, const struct tstage_spec *spec, uint64_t nbytes,
@@ -59,7 +60,7 @@ enum shm_status shm_tensor_alloc(struct shm_op *op, const struct tstage_spec *sp
 /* The tensor at `ref`, if it is well formed and its payload is in bounds. NULL sets op->fault. */
 struct shm_block *shm_tensor_at(struct shm_op *op, shm_ref ref);
 void shm_tensor_spec(const struct shm_block *tensor, struct tstage_spec *spec);
-/* The same, with its size. False unless it is well formed, and has at most `room` bytes. */
+/* Reads a tensor's spec and size. False unless it is well formed and has at most `room` bytes. */
 bool shm_tensor_describe(const struct shm_block *block, uint64_t room, struct tstage_spec *spec,
                          uint64_t *nbytes);
 
@@ -84,5 +85,6 @@ enum shm_status shm_read_prepare(struct shm_op *op, const struct shm_handle *obj
                                  struct shm_read *read);
 /* Makes the wanted components ours, and returns their bytes. */
 uint64_t shm_read_take(struct shm_op *op, struct shm_read *read);
-/* Holds the wanted components by cells. It precedes any step, and nothing after it may fail. */
+/* Holds the wanted components by cells. Call it before the transaction's first step; nothing after
+ * it may fail. */
 enum shm_status shm_read_share(struct shm_op *op, struct shm_read *read);

@@ -4,11 +4,13 @@
  * value in the lane's journal. The commit is the store that empties the journal; until then the
  * broker undoes the steps of a dead updater, and only afterwards frees its locks.
  *
- * A queue's other side and a cache's readers take no lock of ours, so a store that they see cannot
- * be undone. Such an update names that store as its trigger. Once the trigger has changed, the
- * update counts as committed, and recovery makes its deferred stores instead of undoing the others.
+ * The other side of a queue or a feed, and a cache's readers, do not take the updater's lock. So a
+ * store that they can see cannot be undone. Such an update names that store as its trigger. Once
+ * the trigger has changed, the update counts as committed, and recovery makes its deferred stores
+ * instead of undoing the others.
  *
- * Death takes no executed store back, so the order of the stores is all that matters. */
+ * A store that has been executed survives the death of its process, so only the order of the stores
+ * matters. */
 #pragma once
 
 #include <shm/pause.h>
@@ -18,12 +20,12 @@ enum shm_step_kind {
     SHM_STEP_UNDO = 0,
     SHM_STEP_TRIGGER = 1,
     SHM_STEP_DEFERRED = 2,
-    SHM_STEP_WORD_TRIGGER = 3, /* the other trigger has 32 bits */
+    SHM_STEP_WORD_TRIGGER = 3, /* a trigger of 64 bits; SHM_STEP_TRIGGER has 32 */
     SHM_STEP_KIND_MASK = 3,
 };
 
-/* Nothing checks the journal's length during an update, so each file proves its longest with this.
- * `releases` counts the blocks that the update takes or disposes of. */
+/* Nothing checks the journal's length during an update, so each file uses this to prove that its
+ * longest update fits. `releases` counts the blocks that the update takes or disposes of. */
 #define SHM_TXN_FITS(steps, releases)                                                              \
     _Static_assert((steps) <= SHM_JOURNAL_STEPS && (releases) <= SHM_MAX_TO_RELEASE,               \
                    "an update outgrows its journal")
@@ -34,7 +36,8 @@ static inline struct shm_lane *shm_usual_lane(const struct shm_op *op)
     return &space->own_lanes[(space->client + op->hints->lane_shift) & space->own_lane_mask];
 }
 
-/* Takes a lane after the usual one was found taken. It may become the thread's usual one. */
+/* Takes a lane after the usual one was found busy. The new one may become the thread's usual
+ * lane. */
 enum shm_status shm_lane_find(struct shm_op *op);
 
 static HOT_INLINE void shm_lane_leave(struct shm_op *op)
@@ -42,11 +45,11 @@ static HOT_INLINE void shm_lane_leave(struct shm_op *op)
     shm_unlock(&op->lane->lock);
 }
 
-/* Follows the taking of op->lane's lock, and gives that back unless updates may be made. */
+/* Call this after locking op->lane. If a check has paused updates, it unlocks the lane again. */
 static HOT_INLINE enum shm_status shm_lane_admit(struct shm_op *op)
 {
-    /* [pause] The lane's lock shows us a pause that has begun. Acquire: a checker's reads come
-     * before our stores. */
+    /* [pause] Having taken the lane's lock, we see any pause that has begun. Acquire: a checker's
+     * reads come before our stores. */
     if (USUALLY(!shm_load_acquire(&op->space->root->pause_ends)) || shm_pause_obey(op) == SHM_OK)
         return SHM_OK;
     shm_lane_leave(op);
@@ -63,7 +66,7 @@ static HOT_INLINE enum shm_status shm_lane_enter(struct shm_op *op)
     return shm_lane_admit(op);
 }
 
-/* Takes the thread's usual lane, unless that is busy or updates may not be made. */
+/* Takes the thread's usual lane. Fails if that is busy, or the container is paused or damaged. */
 static HOT_INLINE bool shm_lane_enter_at_once(struct shm_op *op)
 {
     const struct shm_root *root = op->space->root;
@@ -145,12 +148,12 @@ static HOT_INLINE void shm_txn_commit(struct shm_op *op)
     SHM_CRASH_POINT("txn.committed");
 }
 
-/* Undoes, or past its trigger completes, what the lane's journal holds. Safe to repeat, and to
- * run on a journal that is garbage, for which it returns false. */
+/* Undoes the update in the lane's journal, or completes it if its trigger has changed. It is safe
+ * to repeat. It is also safe on a journal that is garbage, and then returns false. */
 bool shm_journal_settle(struct shm_space *space, struct shm_lane *lane);
 
-/* Frees a block with the commit. An undo must find it untouched, so it is first made ours, and let
- * go of only by shm_txn_end(), or by the broker if we die. */
+/* Frees a block when the transaction commits. An undo must find the block untouched, so this step
+ * only makes it ours. shm_txn_end() releases it, or the broker does if we die. */
 static inline void shm_txn_dispose(struct shm_op *op, struct shm_block *block)
 {
     shm_txn_set(op, &block->self, &block->owner, op->space->client);

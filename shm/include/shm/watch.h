@@ -4,10 +4,10 @@
  * an entry among the waits (waits.h) that is marked as such. Whoever notifies a signal also rings
  * the bell of each client that watches it.
  *
- * The signal's `watched` spares all other hand-offs the search. Each new watch moves it to the next
- * odd number. A notifier that finds no watch makes it even, unless it has moved meanwhile. So no
- * watcher depends on a later step of a notifier that may be stopped, and a dead watcher costs one
- * needless search. */
+ * A notifier searches the waits only while the signal's `watched` is odd. Each new watch moves it
+ * to the next odd number. A notifier that finds no watch makes it even, unless it has moved
+ * meanwhile. So no watcher depends on a later step of a notifier that may be stopped, and a dead
+ * watcher costs one needless search. */
 #pragma once
 
 #include <shm/object.h>
