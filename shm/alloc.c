@@ -9,8 +9,9 @@
 #define LARGE_UNITS 256 /* 64 KiB */
 #define PAGE_UNITS 16
 
-/* Each allocation earns the right to visit this many blocks, and more for a large one. The cost of
- * an allocation is thus flat, and a list stops growing once an eighth of it is idle. */
+/* Each allocation adds this many blocks to its list's search budget, and a large one adds more. So
+ * the average cost of an allocation is constant, and a list stops growing once an eighth of it is
+ * idle. */
 #define VISITS_PER_ALLOCATION 8
 #define STREAMING_LIST_LENGTH 8
 
@@ -45,7 +46,7 @@ struct shm_want shm_want_cached(uint64_t bytes, uint32_t place)
     return (struct shm_want){units_for(bytes), place, SHM_POOL_CACHE, false};
 }
 
-/* A cache keeps its blocks, so it may waste much less of each. */
+/* A cache keeps its blocks for long, so it accepts much less slack in each. */
 static bool fits(const struct shm_block *block, struct shm_want want)
 {
     uint64_t units = shm_load(&block->units);
@@ -67,8 +68,8 @@ static HOT_INLINE void claim(const struct shm_op *op, struct shm_block *block, s
     shm_store(&block->owner, op->space->client);
     SHM_CRASH_POINT("alloc.recycled");
 
-    /* In a long list a consumer is done with the next block, so it is fetched while the caller
-     * fills this one. */
+    /* In a long list, consumers have probably finished with the next block. So we prefetch it while
+     * the caller fills this one. */
     op->hints->block = length == 1 ? block : shm_address(op->space, next, SHM_UNIT);
     if (length >= STREAMING_LIST_LENGTH)
         shm_will_fill(op->hints->block);
@@ -104,7 +105,7 @@ static enum shm_status recycle(struct shm_op *op, struct shm_class *list, struct
     return SHM_OK;
 }
 
-/* The search goes on after the new block, and so comes to it last. */
+/* Adds a new block to the list. The next search starts after it, and so comes to it last. */
 static enum shm_status enlist(struct shm_op *op, struct shm_class *list, struct shm_block *block)
 {
     const shm_word *root = &op->space->root->region.self;
@@ -132,7 +133,8 @@ static bool serves(const struct shm_op *op, const struct shm_region_entry *entry
            (any_pool || shm_load(&entry->pools) & want.pool) && shm_heap_may_fit(entry, want.units);
 }
 
-/* Cuts op->want. Tries the regions in order, so that the later ones drain and can be retired. */
+/* Cuts a block for op->want from a heap. It tries the regions in order, so that the later ones
+ * drain and can be retired. */
 static SLOW_PATH enum shm_status cut(struct shm_op *op, struct shm_class *list,
                                      struct shm_block **out)
 {

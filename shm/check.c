@@ -25,7 +25,7 @@ enum stage {
     DONE
 };
 
-/* What is taken back if a slice outlasts its pause. */
+/* The state that is rolled back if a slice outlasts its pause. */
 struct progress {
     bool begun;
     enum stage stage;
@@ -377,7 +377,7 @@ enum shm_status shm_check_some(struct shm_op *op, struct shm_check *check, struc
         *finding = check->now.tally.finding;
         return finding->text[0] ? shm_damaged(op) : SHM_OK;
     }
-    /* The others get at least as long as we have just had. */
+    /* Let the other clients run for at least as long as this slice took. */
     int64_t now = shm_now();
     return shm_unfinished(op, now + SHORTEST_REST + shm_earlier(now - began, SHM_PAUSE_LEASE));
 }

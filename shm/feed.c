@@ -1,9 +1,9 @@
 /* A feed stores a tuple once, and puts its reference in the ring of each reader that is to get it.
- * The head's `readers_left` counts those that have not yet.
+ * The head's `readers_left` counts the readers that have yet to take it.
  *
- * Producers lock `in` and readers lock `out`, so a put and a get never meet. The rings' new indices
- * are a put's deferred stores (txn.h), so a tuple reaches every reader or none. Whatever adds or
- * removes a ring, or drops a tuple on a reader's behalf, holds both locks. */
+ * Producers lock `in` and readers lock `out`, so a put and a get never wait for each other. The
+ * rings' new indices are a put's deferred stores (txn.h), so a tuple reaches every reader or none.
+ * Whatever adds or removes a ring, or drops a tuple on a reader's behalf, holds both locks. */
 #include "tally.h"
 
 #include <shm/holders.h>
@@ -47,8 +47,8 @@ static uint64_t indices_after(struct rte_ring_headtail *side)
     return next << 32 | next;
 }
 
-/* How many tuples a reader has yet to take. While one side's lock is held, the other side can
- * change that only in the holder's favour. */
+/* How many tuples a reader has yet to take. Under one side's lock it is a safe bound: readers can
+ * only lower it, and producers can only raise it. */
 static uint32_t backlog(const struct shm_ring *ring)
 {
     /* [feed-ring] acquire: shows a reader the tuple, and a producer that the slot has been read. */
@@ -145,8 +145,8 @@ static enum shm_status prune(struct producing *update, int64_t *budget, uint32_t
     return SHM_OK;
 }
 
-/* What a put and a wait for readers begin with. Readers leave without the lock, so the event is
- * observed before they are counted. */
+/* The start of a put, or of a wait for readers. Readers leave without a lock, so we observe the
+ * event before we count them. */
 static enum shm_status enrol_and_count_readers(struct producing *update, uint32_t *readers)
 {
     struct shm_op *op = update->op;
@@ -205,7 +205,7 @@ static enum shm_status skip_for_the_slow(struct producing *update, const struct 
         const struct shm_ring *ring = &audience->rings[i];
         if (backlog(ring) >= feed->definition.capacity)
             status = exclude_readers(update);
-        /* The reader may have moved on before it was kept out. */
+        /* The reader may have taken a tuple before we got the readers' lock. */
         if (status != SHM_OK || backlog(ring) < feed->definition.capacity)
             continue;
         shm_object_add(op, feed, &audience->readers[i]->skipped, 1);
@@ -249,7 +249,8 @@ static enum shm_status put(struct producing *update, const struct shm_tuple *tup
         return SHM_WAIT;
     status = find_audience(op, feed, &audience);
 
-    /* With a cell ready for each reader, a get needs no memory and so can always make room. */
+    /* Reserve a cell for each reader. A get then needs no memory, so readers can always drain the
+     * feed. */
     SHM_EACH_COMPONENT (i, tuple->present)
         if (status == SHM_OK)
             status = shm_holders_reserve(op, tuple->parts[i], audience.count);
@@ -352,7 +353,8 @@ static enum shm_status await_tuple(struct shm_op *op, const struct shm_handle *f
     if (status != SHM_OK || backlog(ring) > 0)
         return status;
     status = shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
-    /* [finished] acquire. A put may precede either end, so the ring is looked at once more. */
+    /* [finished] acquire. A put may have come just before the finish, or before the last producer
+     * left, so we test the ring once more. */
     if (shm_load_acquire(&shared->finished))
         status = SHM_END;
     else if (shm_load_acquire(&shared->in.feed.had_producer) &&
@@ -471,8 +473,8 @@ static bool check_reader(struct shm_tally *tally, shm_ref ref)
     return true;
 }
 
-/* The part is a reader, and the position is in its ring. A tuple that N readers have yet to take is
- * met N times, so such tuples are summed by themselves and their sums divided by N. */
+/* tally->part is a reader, and tally->position a place in its ring. A tuple that N readers have yet
+ * to take is met N times. So there is a separate sum for each N, which is then divided by N. */
 static bool check(struct shm_tally *tally)
 {
     if (tally->part == 0 && tally->position == 0)

@@ -33,9 +33,9 @@ const char *shm_format_problem(const struct shm_space *space)
     return NULL;
 }
 
-/* Version 2 has shorter waits, and the format, the bells and the spare room in the bytes that this
- * frees. All the waiters are dead, so their entries are dropped. Its other new fields were padding.
- */
+/* Version 2 has smaller wait entries, and uses the freed bytes for the format, the bells, the lane
+ * counts and the spare room. All the waiters are dead, so their entries are dropped. Its other new
+ * fields were padding. */
 static void migrate_from_1(struct shm_root *root)
 {
     shm_store(&root->wait_limit, 0);

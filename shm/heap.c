@@ -2,7 +2,8 @@
 #include <shm/heap.h>
 #include <shm/txn.h>
 
-/* A bin's blocks differ in size by up to a quarter. After this many too small, the next serves. */
+/* A bin's blocks differ in size by up to a quarter. After this many that are too small, the search
+ * moves on to the next bin. */
 #define BIN_SEARCH_LIMIT 64
 
 /* How many blocks ahead a walk prefetches. It guesses that they have the size of the
@@ -125,8 +126,8 @@ static struct shm_block *heap_block(struct shm_op *op, const struct heap *heap, 
                                     uint64_t *units)
 {
     struct shm_block *block = ref >= heap->start && ref < heap->end ? shm_block_at(op, ref) : NULL;
-    /* Acquire, for a survey beside a cut: a block's new size comes after the header
-     * that follows. */
+    /* Acquire, for a survey that runs during a cut: the cut writes the next block's header before
+     * it stores this block's new size. */
     *units = block ? shm_load_acquire(&block->units) : 0;
     if (*units > 0 && *units <= (heap->end - ref) / SHM_UNIT)
         return block;
@@ -170,7 +171,7 @@ static bool bin_remove(struct shm_op *op, const struct heap *heap, const struct 
     return set_previous(op, heap, next, previous_ref);
 }
 
-/* Lists a free block of this size, and tells the block after it. */
+/* Puts a free block of this size in its bin, and updates `units_before` in the next block. */
 static bool bin_insert(struct shm_op *op, const struct heap *heap, struct shm_block *block,
                        shm_ref ref, uint64_t units)
 {

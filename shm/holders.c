@@ -15,7 +15,8 @@ bool shm_cells_next(struct shm_op *op, struct shm_cells *run)
     struct shm_block *extension = shm_block_spanning(op, ref, SHM_EXTENSION_BYTES);
     if (!extension)
         return false;
-    /* An extension names the block before it, so that garbage cannot give many blocks one chain. */
+    /* An extension names the block before it, so that corrupt links cannot make many blocks share
+     * one chain. */
     if (shm_load(&extension->link) != shm_block_ref(run->block) ||
         shm_block_kind(extension) != SHM_BLOCK_CELLS) {
         shm_damaged(op);

@@ -96,7 +96,8 @@ SLOW_PATH enum shm_status shm_lease_find_returned(struct shm_op *op, const struc
         return SHM_OK;
     }
 
-    /* A peek further in bisects for the least serial that has enough records up to it. */
+    /* For a later position, bisect for the least serial with enough returned records at or below
+     * it. */
     *found = *position ? census.newest : census.oldest;
     for (uint64_t low = shm_load(&census.oldest->serial), high = shm_load(&(*found)->serial);
          low < high && status == SHM_OK;) {
@@ -112,7 +113,7 @@ SLOW_PATH enum shm_status shm_lease_find_returned(struct shm_op *op, const struc
     return status;
 }
 
-/* The link is the trigger, because the broker follows it without the lock. */
+/* The link to the new block is the trigger, because the broker follows it without the lock. */
 SLOW_PATH enum shm_status shm_leases_grow(struct shm_op *op, const struct shm_handle *queue)
 {
     struct cursor at = {0};
@@ -207,7 +208,8 @@ enum shm_status shm_lease_ack(struct shm_op *op, const struct shm_handle *queue,
     return status;
 }
 
-/* The count moves even if no record does, for the client may have died between the two. */
+/* `returns` is incremented even if the client holds no record. It may have died after giving one
+ * back, but before counting it. */
 void shm_leases_recover(struct shm_op *op, const struct shm_handle *queue, uint32_t client)
 {
     struct cursor at = {0};
@@ -218,7 +220,8 @@ void shm_leases_recover(struct shm_op *op, const struct shm_handle *queue, uint3
         shm_fetch_add(&queue->shared->out.returns, 1);
 }
 
-/* Once it says no, the blocks may be collected, so nothing may lead to them any more. */
+/* Once this returns false the broker may collect the records' blocks, so it first clears the
+ * reference to them. */
 bool shm_leases_in_use(struct shm_op *op, const struct shm_handle *queue)
 {
     struct cursor at = {0};
@@ -257,7 +260,7 @@ static bool check_free_list(struct shm_tally *tally, struct shm_block *first, ui
     return shm_expect(tally, !ref && free_records == 0, "its list of free leases is broken", ref);
 }
 
-/* The position is a record's number. */
+/* tally->position is a record's number. */
 bool shm_leases_check(struct shm_tally *tally)
 {
     const struct shm_handle *queue = tally->object;

@@ -1,11 +1,12 @@
-/* The tuples that have left a queue's ring but not the queue. Each has a record, in a chain of
- * blocks that only grows, so a holder can keep its address.
+/* Leases: tuples that have left a queue's ring, but stay in the queue until they are acknowledged.
+ * Each has a record in a chain of blocks. The chain only grows, so a holder can keep the record's
+ * address.
  *
  * Moves:  free -> held -> free, under the `out` lock; held -> returned, by one store and no lock;
  *         returned -> held or free, under the lock.
- * Return: whoever makes that store then counts it in `returns`, and the broker does so for the
- * dead. A consumer that finds no returned record notes the count in `returns_seen`. So a plain get
- * compares two words of a line that it has anyway. */
+ * Return: whoever returns a lease then increments `returns`; the broker does both for a dead
+ *         holder. A consumer that finds no returned record copies that count to `returns_seen`. So
+ *         a plain get only has to compare two words, in a cache line that it has anyway. */
 #pragma once
 
 #include "tally.h"
@@ -66,7 +67,8 @@ static inline void shm_count_out(const struct shm_handle *queue, struct shm_coun
     shm_store_release(&queue->shared->out.bytes, counts.bytes);
 }
 
-/* After a tuple has left for good. In a finished queue, others may be waiting for its end. */
+/* Call this after a tuple has left the queue for good. In a finished queue, others may be waiting
+ * for its end. */
 static HOT_INLINE void shm_notify_left(const struct shm_handle *queue)
 {
     if (queue->definition.capacity || queue->definition.memory_limit)
@@ -87,8 +89,8 @@ enum shm_status shm_lease_find_returned(struct shm_op *op, const struct shm_hand
                                         uint64_t *position, struct shm_lease_record **found);
 /* NULL sets op->fault. */
 struct shm_block *shm_leases_first_block(struct shm_op *op, const struct shm_handle *queue);
-/* Sets the lease's first block and, unless it has a returned one, the free record that it will use.
- * It may make one, in a transaction of its own. */
+/* Sets the lease's first block. Unless the lease reuses a returned record, it also finds a free
+ * one, and may add records in a transaction of its own. */
 enum shm_status shm_lease_find_record(struct shm_op *op, const struct shm_handle *queue,
                                       struct shm_lease *lease);
 
@@ -112,7 +114,8 @@ static inline uint64_t shm_roughly_now(void)
     return (uint64_t)(now.tv_sec * SHM_SECOND + now.tv_nsec);
 }
 
-/* Makes the record ours. With a `tuple`, it is the free one, and leaves the free list. */
+/* Makes the lease's record ours. With a `tuple`, the record is a free one and leaves the free list.
+ * With 0, it is a returned one. */
 static HOT_INLINE void shm_lease_hold(struct shm_op *op, struct shm_lease *lease, shm_ref tuple)
 {
     struct shm_lease_record *record = lease->record;

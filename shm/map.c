@@ -1,5 +1,5 @@
-/* A map is two tries under the `in` lock: the ready tuples, and those that partial puts have begun.
- * A key can be in both, as in TensorFlow. */
+/* A map is two tries under the `in` lock. One has the ready tuples, and the other the incomplete
+ * ones that partial puts have begun. A key can be in both, as in TensorFlow. */
 #include "tally.h"
 #include "trie.h"
 
@@ -10,7 +10,7 @@
  * steps: it stages and relinks one tuple. */
 SHM_TXN_FITS(2 * (TSTAGE_MAX_COMPONENTS + 6), 2 * (TSTAGE_MAX_COMPONENTS + 1));
 
-/* Finds what earlier partial puts left for the key, and joins `added` to it in private. */
+/* Finds what earlier partial puts left for the key, and joins `added` to it in a private copy. */
 static enum shm_status join_incomplete(struct shm_op *op, const struct shm_handle *map,
                                        uint64_t key, const struct shm_tuple *added,
                                        struct shm_trie_path *path, struct shm_tuple *joined)
@@ -49,8 +49,9 @@ static enum shm_status put(struct shm_op *op, const struct shm_handle *map, int6
         return status;
 
     if (!shm_has_room(map, whole, added->bytes)) {
-        /* Readers announce a key without the lock, so the event is observed before the look. A key
-         * that they await passes the limits: later keys could otherwise keep it out for ever. */
+        /* A key that a reader is waiting for may exceed the limits, or later keys could keep it out
+         * for ever. Readers announce their keys without the lock, so we observe the event before we
+         * search for them. */
         status = shm_wait_for(op, &shared->writable.event, SHM_WAIT_ROOM);
         if (!shm_key_is_awaited(op->space->root, map->id, signed_key))
             return status;
@@ -121,7 +122,8 @@ static enum shm_status read_locked(struct shm_op *op, const struct shm_handle *m
     if (RARELY(!path.tuple)) {
         status = shm_wait_for(op, &shared->readable.event,
                               reading == POP ? SHM_WAIT_TUPLE : SHM_WAIT_KEY);
-        /* A pop of some components leaves the rest for another. */
+        /* A pop of only some components leaves the rest for another call, so it cannot sleep in
+         * turn. */
         if (reading != POP)
             op->sleeper = SHM_SLEEPS_FOR_KEY;
         else if (read->wanted == shm_all_components(map->definition.component_count))

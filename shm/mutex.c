@@ -1,5 +1,5 @@
 /* An unlock hands the mutex to nobody. It leaves SHM_MUTEX_CONTENDED set, which keeps newcomers
- * out, and the waiter with the lowest ticket helps itself. So a waiter that gives up or dies has
+ * out, and the waiter with the lowest ticket takes the mutex. So a waiter that gives up or dies has
  * never been given anything. */
 #include "tally.h"
 
@@ -14,7 +14,8 @@ static uint64_t next_turn(uint64_t state, uint32_t client)
     return (state / SHM_MUTEX_TURN + 1) * SHM_MUTEX_TURN + client;
 }
 
-/* The first in line, other than the claim itself and those passed over unless `any`. */
+/* Finds the waiter with the lowest ticket, other than this claim. Waiters that have been passed
+ * over count only with `any`. */
 static bool first_in_line(struct shm_root *root, const struct shm_handle *mutex,
                           const struct shm_claim *claim, bool any, struct shm_waiter *first)
 {
@@ -87,7 +88,8 @@ enum shm_status shm_mutex_acquire(struct shm_op *op, const struct shm_handle *mu
     } while (!shm_swap_if(word, state, next_turn(state, op->space->client)));
     SHM_CRASH_POINT("mutex.acquired");
 
-    /* The swap cleared the flag. A waiter that this look misses has yet to set it itself. */
+    /* The swap cleared the flag. A waiter that this search misses will set the flag again
+     * itself. */
     struct shm_waiter other;
     if (first_in_line(op->space->root, mutex, claim, true, &other))
         atomic_fetch_or(&word->bits, SHM_MUTEX_CONTENDED);
@@ -132,7 +134,8 @@ bool shm_mutex_adopt(const struct shm_handle *mutex, uint32_t client, uint32_t t
 static void recover(struct shm_op *op, const struct shm_handle *mutex, uint32_t client)
 {
     (void)op;
-    /* Nobody else changes the holder, so there is no loop for a faulty client to keep going. */
+    /* Nobody else changes the holder, so this needs no retry loop, which a faulty client could keep
+     * spinning. */
     if ((shm_load(shm_mutex_state(mutex)) & SHM_CLIENT_MASK) != client)
         return;
     atomic_fetch_or(&shm_mutex_state(mutex)->bits, SHM_MUTEX_DIED | SHM_MUTEX_CONTENDED);

@@ -1,7 +1,8 @@
 #include <shm/pause.h>
 #include <shm/waits.h>
 
-/* Every update holds a lane, except the broker's retiring of a region, which holds that region. */
+/* Every update holds a lane, except the broker's retiring of a region, which holds that region's
+ * lock. */
 static struct shm_lock *update_lock(const struct shm_space *space, uint32_t index)
 {
     if (index < space->lane_count)
@@ -38,7 +39,7 @@ enum shm_status shm_pause_begin(struct shm_op *op, struct shm_pause *pause)
     pause->wait = shm_wait_begin(op->space, SHM_WAIT_CHECK, 0, 0, now);
     if (!pause->wait)
         return shm_crowded(op, SHM_WAITS, "sleeping calls");
-    /* Clears a sleepers flag that is left over, so that the flag means somebody waits for us. */
+    /* Clears any stale sleepers flag. From now on, a set flag means that somebody waits for us. */
     shm_event_notify(&root->resumed);
     pause->ends = (uint64_t)(now + SHM_PAUSE_LEASE);
     if (!shm_swap_if(&root->pause_ends, 0, pause->ends)) {

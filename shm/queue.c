@@ -1,10 +1,11 @@
-/* A queue is a chain of rings. Producers lock `in` and consumers lock `out`, so that one of each
- * never meet. The ring's tail is the trigger (txn.h) of every put and get.
+/* A queue is a chain of rings. Producers lock `in` and consumers lock `out`, so a put and a get
+ * never wait for each other. The ring's tail is the trigger (txn.h) of every put and get.
  *
  * A producer that finds its ring full begins another, and counts it in `rings_published`. It never
  * touches the old one again, and the consumer that drains that one frees it.
  *
- * A lease moves a tuple from the ring to a record (lease.h). Returned ones come before the ring. */
+ * A lease moves a tuple from the ring to a record (lease.h). Returned leases are taken before the
+ * tuples in the ring. */
 #include "queue.h"
 #include "lease.h"
 
@@ -15,9 +16,10 @@
  * trigger. */
 SHM_TXN_FITS(TSTAGE_MAX_COMPONENTS + 4, TSTAGE_MAX_COMPONENTS);
 
-/* Stands in for DPDK's start calls, which read the other side's tail each time, so that its line
- * travels with every tuple. A side instead spends the credit that it saw at its last look. That is
- * a lower bound, which an undo leaves true, so it needs no journal. */
+/* Replaces DPDK's start calls. They read the other side's tail each time, so its cache line would
+ * move with every tuple. Instead, each side keeps a credit: how many free slots or tuples its last
+ * poll of that tail found, less those it has used since. The credit is a lower bound and stays one
+ * after an undo, so it needs no journal. */
 static void start_one(struct shm_side *side, uint64_t credit, struct rte_ring_headtail *indices)
 {
     shm_store(&side->queue.credit, credit - 1);
@@ -51,12 +53,13 @@ static enum shm_status begin_ring(struct shm_op *op, const struct shm_handle *qu
     return shm_txn_end(op, SHM_OK);
 }
 
-/* Gives the producers credit for a slot at least, in their ring or in a new one. */
+/* Gives the producers credit for at least one slot, in their ring or in a new one. */
 static SLOW_PATH enum shm_status find_slots(struct shm_op *op, const struct shm_handle *queue)
 {
     struct shm_side *in = &queue->shared->in;
     if (!shm_load(&in->queue.ring)) {
-        /* With some records in hand, leases can drain a queue that has taken all the memory. */
+        /* The first lease records are allocated now, so that leases can drain the queue even when
+         * it has taken all the memory. */
         enum shm_status status =
             shm_load(&queue->shared->leases) ? SHM_OK : shm_leases_grow(op, queue);
         return status == SHM_OK ? begin_ring(op, queue, NULL) : status;
@@ -168,7 +171,7 @@ static SLOW_PATH enum shm_status await(struct shm_op *op, const struct shm_handl
 {
     struct shm_object *shared = queue->shared;
     enum shm_status wait = shm_wait_for(op, &shared->readable.event, SHM_WAIT_TUPLE);
-    /* [finished] acquire: pairs with shm_object_finish(), so the look below misses no put. */
+    /* [finished] acquire: pairs with shm_object_finish(), so the search below misses no put. */
     bool finished = shm_load_acquire(&shared->finished);
     *spot = (struct spot){.position = position};
     enum shm_status status =
@@ -189,8 +192,8 @@ static SLOW_PATH enum shm_status await(struct shm_op *op, const struct shm_handl
     return wait;
 }
 
-/* Finds the oldest tuple, and the consumers' credit in its ring. The event is left alone unless
- * their ring is empty, for observing it would cost the producer a cache miss. */
+/* Finds the oldest tuple, and the consumers' credit in its ring. It reads the event only if their
+ * ring is empty, because that read costs the producer a cache miss. */
 static HOT_INLINE enum shm_status await_oldest(struct shm_op *op, const struct shm_handle *queue,
                                                struct spot *spot, uint64_t *credit)
 {
@@ -357,7 +360,8 @@ static enum shm_status clear(struct shm_op *op, const struct shm_handle *queue)
     return status;
 }
 
-/* The position is a tuple's number among all that were ever put, less the leases that are out. */
+/* tally->position is a tuple's number among all that were ever put, less the leases that are
+ * out. */
 static bool check_rings(struct shm_tally *tally)
 {
     const struct shm_object *shared = tally->object->shared;
@@ -370,7 +374,8 @@ static bool check_rings(struct shm_tally *tally)
         if (!shm_expect_ring(tally, ref, &ring) ||
             !shm_expect(tally, ++rings < tally->most_blocks, "its rings form a circle", ref))
             return false;
-        /* Passing a ring again is free, or a long chain would use up every slice. */
+        /* Each slice walks the chain from its start. That costs no steps, or a long chain would use
+         * up every slice. */
         tally->steps++;
         uint32_t count = shm_ring_count(&ring);
         for (; tally->position - oldest < count; tally->position++)

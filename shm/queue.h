@@ -15,8 +15,8 @@ static inline uint32_t shm_rings_ahead(const struct shm_object *shared)
     return published - (uint32_t)shm_load(&shared->out.queue.rings_left);
 }
 
-/* Looks at the producers' tail if the credit is spent, and prefetches what the next gets need.
- * `oldest` is the consumers' tail. */
+/* Returns the consumers' credit (see queue.c), and polls the producers' tail if that is spent. It
+ * also prefetches what the next gets need. `oldest` is the consumers' tail. */
 static HOT_INLINE uint64_t shm_consumer_credit(const struct shm_space *space,
                                                const struct shm_side *out,
                                                const struct shm_ring *ring, uint32_t oldest)

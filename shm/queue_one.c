@@ -7,8 +7,9 @@
 #include <shm/holders.h>
 #include <shm/queue_one.h>
 
-/* The compiler has to reload a handle's fields after every store to shared memory, but not those of
- * a local copy. It also sees from this one how far each field is from the block. */
+/* Copies the handle's hot fields to the stack. The compiler has to reload a handle's fields after
+ * every store to shared memory, but not those of a local copy. The copy also shows it that `shared`
+ * is at a fixed offset from `block`. */
 static HOT_INLINE const struct shm_handle *localize(struct shm_handle *copy,
                                                     const struct shm_handle *queue)
 {
@@ -52,7 +53,8 @@ static SLOW_PATH bool learn_ring(struct shm_space *space, shm_ref ref, struct sh
     return true;
 }
 
-/* A later ring may have the reference of an earlier one, and then only its size can differ. */
+/* A new ring may reuse the reference of one that was freed. Only its size can then differ, so we
+ * compare that too. */
 static HOT_INLINE bool is_known(const struct shm_side *side, const struct shm_known_ring *known)
 {
     return USUALLY(shm_load(&side->queue.ring) == known->ref) &&

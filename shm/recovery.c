@@ -58,8 +58,9 @@ bool shm_object_is_quiet(const struct shm_handle *object, uint32_t client)
            passes_through(&object->shared->out.lock, client);
 }
 
-/* An extension is reached through its block, and stays with it during a survey unless the block was
- * idle. Found by the walk, it might have been recycled as somebody's payload before its cells were
+/* Clears the dead clients' cells in a block and in its extensions. It reaches the extensions
+ * through the block, with which they stay during a survey unless the block was idle. An extension
+ * that the walk found by itself might be recycled as somebody's payload before its cells were
  * cleared. */
 static void collect_cells(struct shm_op *op, struct shm_block *block,
                           const struct shm_slot_set *dead)
@@ -74,8 +75,9 @@ static void collect_cells(struct shm_op *op, struct shm_block *block,
     } while (shm_cells_next(op, &run));
 }
 
-/* A client's serials are consecutive, so few pages of the bitmap are ever touched. Clients start
- * far apart in it. Without memory for it, each part counts as a tuple. */
+/* A bitmap of serials records which lost tuples have been counted. A client's serials are
+ * consecutive, so few of its pages are ever touched, and different clients start far apart in it.
+ * If there is no memory for the bitmap, each part counts as a tuple. */
 static bool is_first_of_its_tuple(struct shm_collector *collector, uint64_t owner)
 {
     uint64_t serial = owner >> SHM_OWNER_SERIAL_SHIFT;

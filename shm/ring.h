@@ -12,8 +12,8 @@ _Static_assert(offsetof(struct rte_ring, prod) == (size_t)2 * RTE_CACHE_LINE_SIZ
                    sizeof(struct rte_ring) == (size_t)6 * RTE_CACHE_LINE_SIZE,
                "this DPDK lays out rte_ring in a way that tstage has not been checked against");
 
-/* A private reference to a ring. The inline calls trust the ring's own size, so the broker reads
- * with shm_ring_peek(), which uses `slots`. */
+/* A private reference to a ring. DPDK's inline calls trust the size in shared memory, so the broker
+ * reads with shm_ring_peek(), which uses `slots`. */
 struct shm_ring {
     struct shm_block *block;
     struct rte_ring *rte;

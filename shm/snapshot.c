@@ -204,7 +204,8 @@ enum shm_status shm_snapshot_rewind(struct shm_op *op, const struct shm_handle *
     return status == SHM_OK ? shm_update_end(op, in, rewind_to(op, snapshot, version)) : status;
 }
 
-/* Checkpoints may be minutes apart, and a copy into new memory takes ten times as long. */
+/* Checkpoints may be minutes apart, so a trim would retire their memory in between. A copy into new
+ * memory takes ten times as long. */
 static uint64_t expected_bytes(const struct shm_handle *snapshot)
 {
     uint64_t publisher = shm_load(&body_of(snapshot)->publisher);

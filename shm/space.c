@@ -18,9 +18,9 @@ void *shm_region_mmap(int fd, uint64_t bytes)
         return NULL;
     }
 
-    /* Collapsed pages are mapped whole only at an aligned address, which the kernel does not choose
-     * by itself while shmem_enabled is "never". One is as large as what a table of base pages
-     * covers. A hugetlb file reports its page size as its block size. */
+    /* A transparent huge page is mapped whole only at an aligned address, and the kernel does not
+     * choose one by itself while shmem_enabled is "never". Such a page is as large as the range
+     * that one page table covers. A hugetlb file reports its page size as its block size. */
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE), collapsed = page / sizeof(uint64_t) * page;
     uint64_t alignment = shm_max((uint64_t)file.st_blksize, bytes >= collapsed ? collapsed : page);
     char *reserved = mmap(NULL, bytes + alignment, PROT_NONE,
@@ -44,8 +44,8 @@ void *shm_region_mmap(int fd, uint64_t bytes)
     return base;
 }
 
-/* Version 1 has other data in the place of the count. A count that cannot be true gives the least,
- * and if that is wrong too, the heap is found damaged. */
+/* Version 1 has other data in the place of the count, and always has SHM_LEAST_LANES. An impossible
+ * count gives that number too. If it is wrong, the heap is then found damaged. */
 static uint32_t count_lanes(const struct shm_root *root, uint64_t bytes)
 {
     uint64_t count = shm_load(&root->lane_count);

@@ -140,8 +140,8 @@ enum shm_status shm_sweep(struct shm_op *op, struct shm_sweep *sweep)
         if (sweep->visited >= until)
             return sweep->visited > 2 * shm_space_units(op->space) ? SHM_OK : shm_unfinished(op, 0);
     }
-    /* Those extensions are idle now, and may be in lists that we have passed. A trim leaves them to
-     * the next, since it has just made every list cold. */
+    /* The extensions of freed blocks are idle now, and may be in lists that we have passed. A trim
+     * leaves them to the next, since it has just made every list cold. */
     if (!sweep->let_go_of_extensions || sweep->is_second_round || sweep->reach == SHM_SWEEP_TRIM)
         return SHM_OK;
     sweep->is_second_round = true;

@@ -28,7 +28,8 @@ SLOW_PATH void shm_futex_wake(_Atomic uint32_t *word)
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-/* Adds `flag` to the word and sleeps, unless the word, less its `flags`, is no longer `value`. */
+/* Sets `flag` in the word and sleeps. Returns at once if the word, apart from its `flags`, is no
+ * longer `value`. */
 static bool flag_and_sleep(_Atomic uint32_t *word, uint32_t value, uint32_t flags, uint32_t flag,
                            uint32_t bits, int64_t until)
 {
@@ -49,7 +50,8 @@ SLOW_PATH bool shm_lock_spin(struct shm_lock *lock, uint32_t client)
     for (int i = 0; i < LOCK_SPINS; i++) {
         shm_pause();
         uint32_t unheld = 0;
-        /* [lock] acquire: pairs with shm_unlock(). The relaxed load only spares the line. */
+        /* [lock] acquire: pairs with shm_unlock(). The relaxed load only avoids writing to the
+         * cache line while the lock is held. */
         if (atomic_load_explicit(&lock->word, memory_order_relaxed) == 0 &&
             atomic_compare_exchange_strong_explicit(&lock->word, &unheld, client,
                                                     memory_order_acquire, memory_order_relaxed))
@@ -107,7 +109,8 @@ void shm_event_force(struct shm_event *event)
     shm_event_wake(event);
 }
 
-/* A sleeper for any change must not be taken for the next in turn, so it has a key's bit. */
+/* shm_event_wake_next() must not choose a sleeper of another sort, so even SHM_SLEEPS_FOR_ANY
+ * sleeps with a key's bit. */
 bool shm_event_sleep_as(struct shm_event *event, enum shm_sleeper sort, uint64_t key, uint32_t seen,
                         int64_t until)
 {

@@ -2,8 +2,8 @@
  * compares the sums with the object's counters and with the blocks that it owns.
  *
  * A large object takes several slices. Updates may be made between two of them, so a kind keeps its
- * place as a number that stays meaningful, such as a key. A reference holds only until `disturbed`.
- */
+ * place as a number that stays meaningful, such as a key. A reference is valid only until
+ * `disturbed` is set. */
 #pragma once
 
 #include "ring.h"

@@ -52,8 +52,8 @@ bool shm_waits_next(struct shm_root *root, uint32_t *cursor, struct shm_waiter *
         waiter->client = atomic_load(&wait->client);
         waiter->object = shm_load_acquire(&wait->object);
         waiter->key = shm_load_acquire(&wait->key);
-        /* An entry that changed hands during the copy belongs to a wait that began after our look
-         * did, and whose owner therefore looks again after us. */
+        /* Skip an entry that changed hands during the copy. Its wait began after our search did, so
+         * its owner will test its condition after our change. */
         if (shm_load_acquire(&wait->reason) == reason &&
             (int64_t)shm_load(&wait->since) == waiter->since)
             return true;

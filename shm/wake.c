@@ -20,8 +20,8 @@ static bool wake_for_key(const struct shm_handle *object, struct shm_event *even
     return found_any;
 }
 
-/* Only a wake of all may clear a flag, so one follows when a sort of sleeper has run out. Later
- * hand-offs then make no system call. */
+/* Only a wake of all sleepers may clear the flags. So if a flag is set but no sleeper of its sort
+ * is left, we wake all, and later hand-offs make no system call. */
 SLOW_PATH void shm_wake_for_one(const struct shm_handle *object, struct shm_signal *signal,
                                 uint32_t sleepers, int64_t key)
 {

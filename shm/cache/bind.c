@@ -1,8 +1,9 @@
-/* What a cache holds, and who relies on that.
+/* A cache has a text that describes its contents. A client binds to the cache to say that it relies
+ * on that text.
  *
- * A client that agrees with the text joins `bound` without the lock, for every new worker does so
- * before its first read. One that replaces the text sets `replacing`, and then looks at `bound`. So
- * either it sees the newcomer and gives up, or the newcomer sees the flag and takes the lock. */
+ * A client that agrees with the text joins `bound` without the lock, because every new worker does
+ * so before its first read. One that replaces the text sets `replacing`, and then looks at `bound`.
+ * So either it sees the newcomer and gives up, or the newcomer sees the flag and takes the lock. */
 #include "body.h"
 
 #include <string.h>

@@ -16,7 +16,7 @@
 #define SHM_COUNTERS 256
 #define SHM_CONTENTS_WORDS (sizeof(struct shm_contents) / sizeof(shm_word))
 
-/* What an entry counts for besides its own bytes: its place in a shard that is half full. */
+/* Each entry is charged this much besides its own bytes, for its slot in a half-full shard. */
 #define SHM_INDEX_BYTES 32
 
 struct shm_counters {
@@ -136,7 +136,8 @@ struct shm_slab {
     shm_word evicted_up_to; /* a hint: no entry before this offset is in the index */
 };
 
-/* Both are steps of a transaction. The first has to be its first, and may commit others. */
+/* Both are steps of a transaction. shm_slab_add() has to be the first step, and may commit other
+ * transactions before it. */
 enum shm_status shm_slab_add(struct shm_op *op, const struct shm_handle *cache,
                              const struct shm_entry_view *entry, shm_ref *ref);
 enum shm_status shm_slab_remove(struct shm_op *op, const struct shm_handle *cache,
@@ -147,7 +148,7 @@ enum shm_status shm_slab_remove(struct shm_op *op, const struct shm_handle *cach
 /* Fails if the cache is destroyed or the container damaged. */
 enum shm_status shm_cache_pin(struct shm_op *op, const struct shm_handle *cache,
                               struct shm_pin *pin);
-/* The count of the client in this slot. */
+/* The word that counts the pins of the client in this slot. */
 shm_word *shm_cache_pins(const struct shm_handle *cache, uint32_t slot);
 bool shm_cache_is_pinned(struct shm_op *op, const struct shm_handle *cache);
 /* Steps that put a chain of blocks, from the one at `first` to `last`, among the garbage. */
@@ -169,7 +170,7 @@ enum shm_status shm_cache_end_update(struct shm_op *op, const struct shm_handle 
 
 /* ---- bind.c, read.c, check.c ---- */
 
-/* Empty unless it is fit to be shown. */
+/* The text is empty if what is stored is not printable. */
 struct shm_contents shm_cache_contents(const struct shm_handle *cache);
 void shm_cache_forget_claims(const struct shm_handle *cache, uint32_t client);
 /* Since the cache was created. */

@@ -33,7 +33,7 @@ void shm_cache_lacks_memory(const struct shm_handle *cache)
     set_full(cache, true);
 }
 
-/* After a user has taken something out. */
+/* Lets the cache admit entries again, once there is a sign that it has room. */
 static void reopen(const struct shm_handle *cache)
 {
     shm_store_if_new(&shm_cache_body(cache)->lacked_memory_at, 0);

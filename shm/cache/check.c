@@ -1,6 +1,6 @@
 /* A cache's part of the check. Parts 0 to 255 are the shards, where the position is a slot. The
- * later parts are the chains, where it is a reference. That stays valid only while nothing is
- * updated, and the chains are needed only for sums, so a disturbed check leaves them out. */
+ * later parts are the chains, where it is a reference. A reference stays valid only while nothing
+ * is updated. The chains are needed only for sums, so a disturbed check leaves them out. */
 #include "body.h"
 
 enum {

@@ -33,8 +33,8 @@ static uint64_t shapes_offset(uint32_t key_size)
     return sizeof(struct shm_entry) + shm_round_up(key_size, WORD);
 }
 
-/* Lays the parts out from `end`, and returns the entry's size. Only an entry that is its own block
- * can have a large part, so such a part begins on a cache line. */
+/* Lays the parts out from `end`, and returns the entry's size. A large part begins on a cache line.
+ * That is possible because an entry with a large part always has a block to itself. */
 static uint64_t place_parts(struct shm_entry_view *entry, uint32_t part_count, uint64_t end)
 {
     for (struct shm_entry_part *part = entry->parts; part < entry->parts + part_count; part++) {
@@ -86,7 +86,8 @@ enum shm_status shm_entry_at(struct shm_op *op, shm_ref ref, struct shm_entry_vi
         shm_op_bad_reference(op, ref);
         return shm_fault(op);
     }
-    /* The caller usually reads on, and a miss for each line in turn would be most of its time. */
+    /* The caller usually reads on. Without a prefetch, the cache misses of the next lines would be
+     * most of its time. */
     for (int line = 1; line < 4; line++)
         shm_will_read(span.at + line * SHM_LINE);
     const struct shm_entry *header = (struct shm_entry *)span.at;

@@ -126,7 +126,8 @@ static struct shm_index_slot *empty_slot(const struct shm_cache_block *shard, ui
     return slot_at(shard, hash);
 }
 
-/* The new shard is at most half full. It has no tombstones, so it may be no larger. */
+/* The new shard is at most half full. It has no tombstones, so it need not be larger than the
+ * old. */
 static enum shm_status replace_shard(struct shm_op *op, const struct shm_handle *cache,
                                      uint64_t hash, struct shm_cache_block *shard)
 {

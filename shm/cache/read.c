@@ -1,7 +1,8 @@
 /* What readers do, all without the lock: look up, count, and claim a missing key.
  *
- * A claim is a word that has the upper bits of the key's hash and the claimant's id. Keys share
- * these words, and one whose word is taken by another key goes unclaimed. */
+ * A claim says that a client is making a key's entry, so that others can wait for it. It is a word
+ * with the upper bits of the key's hash and the client's id. Keys share these words, and a key
+ * whose word is taken by another goes unclaimed. */
 #include "body.h"
 
 enum shm_status shm_cache_get(struct shm_op *op, const struct shm_handle *cache,
@@ -51,7 +52,7 @@ enum shm_status shm_cache_get_or_claim(struct shm_op *op, const struct shm_handl
     } while (!shm_swap_if(word, claim, ours));
     SHM_CRASH_POINT("cache.claimed");
 
-    /* The last claimant may have finished since our look. */
+    /* The last claimant may have finished since our look-up. */
     status = shm_cache_get(op, cache, key, entry, pin);
     if (status != SHM_OK || entry->start)
         shm_cache_unclaim(cache, op->space->client, key);
@@ -97,7 +98,7 @@ void shm_cache_sum_counters(const struct shm_handle *cache, uint64_t *hits, uint
     }
 }
 
-/* What is subtracted is read first, so that a clear beside us cannot take a figure below 0. */
+/* What is subtracted is read first, so that a concurrent clear cannot take a figure below 0. */
 void shm_cache_info(const struct shm_handle *cache, struct tstage_cache_info *info)
 {
     const struct shm_cache *body = shm_cache_body(cache);

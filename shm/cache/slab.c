@@ -53,7 +53,7 @@ static enum shm_status find_room(struct shm_op *op, const struct shm_handle *cac
         if (*used <= slab.bytes && bytes <= slab.bytes - *used)
             return *used % SHM_ENTRY_ALIGNMENT ? shm_damaged(op) : SHM_OK;
     }
-    /* With its header it is a power of two, so that slabs of one size can serve as each other. */
+    /* With its header it is a power of two, so that a freed slab can be reused for another. */
     uint64_t size = SMALLEST_SLAB;
     while (size < shm_min(shm_bytes_held(cache->shared) / 4, LARGEST_SLAB))
         size *= 2;
