@@ -7,7 +7,7 @@
 
 #define GOODBYE_MS 200
 
-/* A container that is placed as a whole places its clients. */
+/* If the container is placed on a device, a client that asked for none gets that one. */
 static int settle_device(tstage_client *client, uint32_t container_place)
 {
     struct device home = device_at(container_place);
@@ -28,7 +28,7 @@ static int settle_device(tstage_client *client, uint32_t container_place)
     return TSTAGE_OK;
 }
 
-/* A broker that hangs up before it answers is as good as one that has yet to appear. */
+/* If a broker hangs up before it answers, we keep dialling, as if it had not started yet. */
 static int dial_and_attach(tstage_client *client, struct exchange *exchange)
 {
     struct link *link = &client->link;
@@ -59,7 +59,8 @@ static SLOW_PATH void attachment_close(tstage_client *client)
     client->space.root = NULL;
     if (client->link.fd >= 0 && !client->may_hold_more) {
         link_tell(&client->link, SHM_TELL_GOODBYE, 0);
-        /* The broker hangs up once it has seen to that, so whatever we do next comes after it. */
+        /* The broker hangs up once it has handled the goodbye. We wait for that, so that whatever
+         * we do next comes after our departure. */
         link_will_block(&client->link);
         link_await_hangup(&client->link, client->closed ? GOODBYE_MS : 0);
     }
@@ -102,7 +103,8 @@ static int update_mapping(tstage_client *client, uint32_t index, int64_t deadlin
     exchange.request.id = live;
     exchange.deadline = deadline;
     int status = client_ask(client, &exchange);
-    /* It would keep a GPU's memory from being freed. gpu_import() asks again if it is needed. */
+    /* An open descriptor would keep a GPU's memory from being freed. gpu_import() asks again if it
+     * is needed. */
     if (status == TSTAGE_OK && exchange.fds[1] >= 0)
         close(exchange.fds[1]);
     if (status == TSTAGE_OK)
@@ -116,7 +118,8 @@ int client_map_regions(tstage_client *client, uint32_t needed, int64_t deadline)
     if (status != TSTAGE_OK)
         return status;
     status = update_mapping(client, needed % SHM_REGIONS, deadline);
-    /* While the broker is at hand: later calls then do not depend on it. */
+    /* Map the other regions while the broker is reachable, so that later calls do not depend on
+     * it. */
     for (uint32_t index = 0; status == TSTAGE_OK && index < shm_region_limit(client->space.root);
          index++)
         if (update_mapping(client, index, deadline) != TSTAGE_OK)

@@ -1,4 +1,4 @@
-/* A process's standing in a container: its slot and its mappings. They last while the client has
+/* A client's attachment to its container: its slot and its mappings. They last while the client has
  * a user, which is a tensor, an open object or a call. */
 #pragma once
 

@@ -9,8 +9,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* Handles that one thread obtains and another releases pass through the client's list in batches.
- */
+/* Refills or drains the thread's stash. Handles that one thread obtains and another releases thus
+ * pass through the client's list in batches. */
 static void level_stash(tstage_client *client)
 {
     stash_claim();
@@ -113,7 +113,7 @@ static void tensor_give_up(tstage_tensor *tensor)
 
 static SLOW_PATH void release_any(tstage_tensor *tensor)
 {
-    /* The only reference cannot be shared meanwhile, which spares an atomic operation. */
+    /* If ours is the only reference, nobody can add one, so we skip the atomic decrement. */
     if (atomic_load_explicit(&tensor->references, memory_order_acquire) == 1 ||
         atomic_fetch_sub(&tensor->references, 1) == 1)
         gpu_release(tensor, tensor_give_up);
@@ -131,7 +131,7 @@ HOT_PATH void tstage_tensor_release(tstage_tensor *tensor)
         return;
     }
     bool owns = atomic_load_explicit(&tensor->state, memory_order_relaxed) != TENSOR_SPENT;
-    /* A sleeper who is flagged after this look finds the block in its next slice. */
+    /* An allocation that goes to sleep after this test finds the block when its slice ends. */
     if (owns && RARELY(shm_event_sleepers(&tensor->client->space.root->released))) {
         release_any(tensor);
         return;
@@ -207,7 +207,7 @@ static SLOW_PATH HOT_PATH int allocate(tstage_client *client, const struct tstag
     return TSTAGE_OK;
 }
 
-/* The first try, in the manner of warm.h. The spec is copied as it is checked. */
+/* The fast path of an allocation, in the manner of warm.h. The spec is copied as it is checked. */
 static HOT_INLINE bool reuse(tstage_client *client, const struct tstage_spec *spec,
                              tstage_tensor *tensor)
 {

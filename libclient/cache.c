@@ -17,8 +17,8 @@ int tstage_cache_open(tstage_client *client, const char *name,
     return object_open(client, TSTAGE_CACHE, name, opts, 0, out);
 }
 
-/* Shared memory knows only clients, so this client's other handles are compared here. The caller
- * holds the guard. */
+/* Shared memory records which clients are bound, but not which handles. So this client's other
+ * handles on the cache are compared here. The caller holds the guard. */
 static const tstage_object *twin_bound_otherwise(const tstage_object *cache, const char *contents)
 {
     const tstage_object *twin;
@@ -159,7 +159,8 @@ static void bind_tensors(tstage_object *cache, const struct shm_entry_view *entr
     }
 }
 
-/* The call itself has no timeout, for running out of patience is no failure. */
+/* The call itself has no timeout. When its patience runs out it takes over the claim, which is not
+ * a failure. */
 static enum shm_status attempt_claim(struct call *call, const struct shm_key *key,
                                      int64_t patience_ns, struct shm_entry_view *entry,
                                      struct shm_pin *pin)

@@ -21,13 +21,13 @@ struct call {
     int status;
     enum shm_status outcome; /* of the latest attempt */
 
-    /* Set at the first stall, so that a call that meets none reads no clock. */
+    /* Set at the first stall, so that a call that never stalls reads no clock. */
     int64_t started;
     int64_t deadline;
     int64_t busy_since;
     int64_t hook_ran;
     struct shm_wait *wait;
-    struct shm_event *turn_on; /* on which it may have been woken instead of others, or NULL */
+    struct shm_event *turn_on; /* the event whose turn it may have (shm/sync.h), or NULL */
     uint32_t suspect_region;
     enum memory_stage memory_stage;
     uint32_t memory_tries;

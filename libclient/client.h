@@ -28,9 +28,9 @@ struct tstage_client {
 
     pthread_mutex_t guard; /* never held for long */
     bool attached;
-    _Atomic bool may_hold_more; /* than its handles account for, so the broker has to look */
-    /* Tensors, the spare ones in stashes, open objects, calls, and the client until it is shut
-     * down. */
+    _Atomic bool may_hold_more; /* it may own blocks that no handle accounts for */
+    /* What keeps it attached: tensors, spare handles in stashes, open objects, calls, and the
+     * client itself until it is shut down. */
     uint64_t users;
     _Atomic uint64_t references; /* handles that point here, and one while it is attached */
     tstage_tensor *spare_tensors;
@@ -66,7 +66,7 @@ static inline void client_ring_bell(const tstage_client *client)
     shm_event_notify(shm_bell(client->space.root, client->space.client));
 }
 
-/* Of the device's host memory. A GPU's own has a place from gpu_place(). */
+/* The place of the device's host memory. For a GPU's own memory, use gpu_place(). */
 static inline uint32_t place_of(struct device device)
 {
     return device.kind == DEVICE_HOST || device.kind == DEVICE_GPU ? SHM_PLACE_HOST

@@ -18,8 +18,9 @@ int colocation_check_affinity(const tstage_client *client, const struct shm_defi
 {
     struct device_problem problem;
     struct device device = device_in(definition);
-    /* One that warns counts the uses that do come from elsewhere, not those that might. But the
-     * opening of a variable is the only use of it that can be seen. */
+    /* An object that only warns counts actual uses from elsewhere, not an affinity that merely
+     * allows them. A variable is the exception, because opening it is the only use that we can
+     * see. */
     if ((definition->flags & TSTAGE_COLOCATION_WARN && !shm_kind_of(definition->kind)->has_value) ||
         (device_accepts_client(device, client->device, &problem) &&
          device_accepts_affinity(device, &problem)))

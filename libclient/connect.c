@@ -43,7 +43,7 @@ int tstage_connect(const struct tstage_connect_opts *opts, tstage_client **out)
     return status;
 }
 
-/* Wakes the object's calls. True if the handle's own use is now the caller's to end. */
+/* Wakes the object's calls. True if the caller now has to end the handle's own use of it. */
 static bool begin_closing(tstage_object *object)
 {
     object_withdraw_if_closed(object);

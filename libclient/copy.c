@@ -6,8 +6,8 @@
 #include <immintrin.h>
 #endif
 
-/* A buffer this large leaves the cache before its consumer reads it, so loading each line only to
- * overwrite it would halve the bandwidth for nothing. */
+/* A buffer this large is written with streaming stores. It would leave the CPU's cache before its
+ * consumer read it, and loading each line only to overwrite it would halve the bandwidth. */
 #define STREAMING_TARGET (UINT64_C(4) << 20)
 #define STREAMING_RUN 1024
 #define SLOW_COPY (UINT64_C(64) << 10)

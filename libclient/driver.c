@@ -17,9 +17,9 @@ static void begin_stalling(struct call *call, int64_t now)
     call->next_thorough_sweep = 0;
 }
 
-/* A call that was woken in turn has used its turn if it succeeds or finds nothing. It keeps the
- * turn while a lock or a pause would stop the others too. In any other case they have to be woken.
- */
+/* A call that was woken alone has the turn (see enum shm_sleeper). The turn is used up if the next
+ * attempt succeeds or finds nothing. The call keeps it while a lock or a pause would stop the other
+ * sleepers too. In any other case it has to wake them. */
 static void settle_turn(struct call *call, bool is_ending)
 {
     if (!is_ending && (call->outcome == SHM_BUSY || call->outcome == SHM_PAUSED))
@@ -33,8 +33,8 @@ static int resolve(struct call *call, int64_t now)
 {
     if (call->outcome > SHM_NO_MEMORY)
         return call->outcome == SHM_DAMAGED ? found_damage(call) : explain_outcome(call);
-    /* These are set without the object's lock. They are read after the event was observed, so that
-     * whichever this misses ends the sleep. */
+    /* These two flags are set without the object's lock. We read them after observing the event, so
+     * if we miss one, its notification ends the sleep. */
     if (call->outcome == SHM_WAIT &&
         (shm_is_destroyed(&call->object->handle) || shm_load(&call->op.space->root->damaged)))
         return TSTAGE_OK;

@@ -67,7 +67,8 @@ void iterator_unbind(struct binding *binding)
         free_binding(binding);
 }
 
-/* The client's guard keeps a make from freeing the binding between the load and the count. */
+/* The client's guard keeps tstage_iterator_make() from freeing the binding before we have taken a
+ * reference. */
 static struct binding *current_binding(const tstage_iterator *iterator)
 {
     client_lock(iterator->client);
@@ -190,7 +191,7 @@ static int read_next(const tstage_iterator *iterator, struct binding *binding, t
     struct call call;
     call_init(&call, source->client, source, timeout_ns);
     call.reader = binding->reader;
-    /* The end lasts, even if the source is destroyed afterwards. */
+    /* An iterator that has ended stays ended, even if the source is destroyed afterwards. */
     if (atomic_load(&binding->ended))
         return CALL_RUN(&call, SHM_END);
 

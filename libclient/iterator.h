@@ -3,7 +3,8 @@
 
 #include "object.h"
 
-/* One make. A get that is under way, or a wait set, keeps it past the next. */
+/* What one tstage_iterator_make() sets up. A get that is under way, or a wait set, keeps it alive
+ * after the next make has replaced it. */
 struct binding {
     tstage_object *source; /* entered */
     struct shm_reader *reader;

@@ -208,7 +208,7 @@ void link_tell(const struct link *link, enum shm_request_type type, uint64_t id)
     send(link->fd, &notice, sizeof(notice), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-/* It reads to the end, past any late replies, since a sandbox may never set POLLHUP. */
+/* Reads past any late replies to the end of the stream, since a sandbox may never set POLLHUP. */
 void link_await_hangup(const struct link *link, int milliseconds)
 {
     while (poll(&(struct pollfd){.fd = link->fd, .events = POLLIN}, 1, milliseconds) > 0 &&

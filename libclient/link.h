@@ -34,11 +34,12 @@ void exchange_init(struct exchange *exchange, enum shm_request_type type, const 
 /* Sets up everything but the socket. */
 int link_init(struct link *link, const struct tstage_connect_opts *opts);
 /* Takes a descriptor that is to stay open, and moves it off the number of a closed standard stream.
- * The broker would take a stray message for a fault, and reuse what the client still holds. */
+ * Otherwise the program's output could reach the broker, which would take it for a fault and reuse
+ * what the client still holds. */
 int link_keep_fd(int fd);
 /* Connects to the link's address, or finds one if it has none, and sets its fd. */
 int link_dial(struct link *link, int64_t deadline);
-/* The rest between two tries to find a broker. */
+/* Sleeps between two tries to find a broker. */
 int link_pause(const struct link *link);
 int64_t link_answer_time(const struct link *link);
 int link_exchange(struct link *link, struct exchange *exchange);

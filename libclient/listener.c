@@ -68,8 +68,8 @@ int listener_create(tstage_client *client, struct listener **out)
     return TSTAGE_OK;
 }
 
-/* While the program has yet to answer a signal, the thread stays off the bell. A burst of puts then
- * costs its producer two wakes, and not one for each. */
+/* The thread does not sleep on the bell again until the program has drained the descriptor. A burst
+ * of puts then costs its producer two wakes, and not one for each. */
 static void *relay(void *argument)
 {
     struct listener *listener = argument;

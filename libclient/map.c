@@ -48,7 +48,8 @@ HOT_PATH int tstage_map_put(tstage_object *map, int64_t key, const int32_t *indi
                : put(map, key, indices, values, count, timeout_ns);
 }
 
-/* Follows a get or a pop, before which the event was at `count`. */
+/* Notes for pace.h whether a get or a pop has emptied the map. `count` is the event's count from
+ * before that call. */
 static HOT_INLINE enum shm_status note_if_empty(tstage_object *map, uint32_t count,
                                                 enum shm_status status)
 {

@@ -52,7 +52,7 @@ void mapping_remove(tstage_client *client, uint32_t index)
 {
     const struct tstage_region_hooks *hooks = &client->region_hooks;
     const struct shm_mapping *mapping = &client->space.mappings[index];
-    /* The load spares a write to each page of a table that is mostly unused. */
+    /* Most of the table is unused, and loading first avoids a write to each of its pages. */
     if (!atomic_load_explicit(&mapping->number, memory_order_relaxed) ||
         !shm_space_remove(&client->space, index))
         return;

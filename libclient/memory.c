@@ -16,9 +16,9 @@
 #define FREQUENT_SWEEPS (200 * SHM_US)
 #define FIRST_MEMORY_SLICE (10 * SHM_MS)
 
-/* When a call on an object stops waiting for the broker. With a timeout of 0 it does not: there
- * could be no first put. An allocation's timeout is only for the memory that others have to
- * release. */
+/* The time at which a call stops waiting for the broker. A timeout of 0 sets no such limit, or a
+ * first put, which needs a region, could never succeed. Nor does an allocation's timeout, which
+ * covers only the wait for others to release memory. */
 static int64_t broker_deadline(const struct call *call)
 {
     if (!call->object || call->timeout_ns == 0)
@@ -44,7 +44,8 @@ int map_missing(struct call *call)
     return TSTAGE_OK;
 }
 
-/* Whether a lock that hid some memory has come free. A stopped holder is worked around instead. */
+/* Waits for a lock that kept the search from some memory, and returns whether it came free. If its
+ * holder is stopped, the call looks for memory elsewhere. */
 static bool wait_for_locked_memory(struct call *call)
 {
     struct shm_lock *lock = call->op.busy;
@@ -83,8 +84,9 @@ static int sweep(struct call *call, struct shm_sweep *result)
     struct shm_op *op = &call->op;
     link_will_block(&call->client->link);
     call->regions_seen = shm_load_acquire(&op->space->root->regions_added);
-    /* Two lanes that take one buffer from each other in turn never grow. That saves memory while
-     * they are slow to fill it, and else costs a sweep for every hand-off. */
+    /* Two lanes can keep sweeping one buffer away from each other, so that the container never
+     * grows. That saves memory while they are slow to fill it. When they are fast it costs a sweep
+     * for every hand-off, so we then spare the other lanes' warm lists. */
     int64_t now = shm_now();
     bool hurried = now - atomic_exchange(&call->client->swept_at, now) < FREQUENT_SWEEPS;
     bool sparing = op->swept_by_other && hurried && !op->any_pool;
@@ -123,7 +125,8 @@ static int grow(struct call *call, struct shm_want want)
     if (status != TSTAGE_RESOURCE_EXHAUSTED && status != TSTAGE_UNAVAILABLE)
         return status;
 
-    /* One more look, in regions of any pool, before the error that has been set stands. */
+    /* Search once more, in regions of any pool. If that fails, the call returns the error that has
+     * been set. */
     call->refusal = status;
     call->may_wait_for_memory &= !(exchange.answered && exchange.reply.never_fits);
     call->memory_stage = MEMORY_REFUSED;
@@ -158,7 +161,8 @@ static int evict(struct call *call, struct shm_want want)
     return status;
 }
 
-/* Releases notify only once a sleeper is flagged, and some frees never do, hence the slices. */
+/* Sleeps in slices, because a release notifies only if a sleeper's flag is already set, and some
+ * frees never notify. */
 static int await_memory(struct call *call, int64_t now)
 {
     if (gpu_reclaim(call->client)) {

@@ -20,8 +20,9 @@ void object_unreference(tstage_object *object)
     free(object);
 }
 
-/* The broker knows only whether a client has an object open, so the last handle says when not.
- * `naming` keeps that from crossing another thread's request to open the same object. */
+/* The broker knows whether a client has an object open, but not how many handles it has. So only
+ * the last handle reports the close. `naming` keeps that report from racing with another thread's
+ * request to open the same object. */
 SLOW_PATH void object_unopen(tstage_object *object)
 {
     tstage_client *client = object->client;

@@ -12,16 +12,17 @@ struct tstage_object {
     tstage_client *client;
     _Atomic uint32_t generation;
     const struct shm_kind *warm_kind; /* its kind if warm.h serves it, else NULL */
-    /* Calls, whatever keeps the object open, and the handle until it sets OBJECT_CLOSING. */
+    /* Counts the calls under way, whatever else keeps the object open (such as a lease, a lock or
+     * an iterator), and the handle itself until it sets OBJECT_CLOSING. */
     _Atomic uint64_t uses;
     _Atomic uint32_t references;            /* the handle, and one while it is open */
     _Atomic uint64_t moved_at_last_poll[2]; /* for pace.c: the counters of tuples out and in */
     _Atomic uint32_t empty_at;    /* for pace.c: the count of the event when it was last drained */
     _Atomic int64_t version_read; /* the last that this handle read from a snapshot */
-    _Atomic uint32_t long_waits;  /* for wait.c: how many in a row have had to sleep */
+    _Atomic uint32_t long_waits;  /* for wait.c: how many waits in a row had to sleep */
     _Atomic uint32_t stalled_by;  /* the holder of a lock for which a poll waited in vain, or 0 */
     _Atomic uint32_t bound_in;    /* the generation in which a cache's handle was bound */
-    struct shm_contents contents; /* that it is bound to; under the client's guard */
+    struct shm_contents contents; /* what a cache is bound to; under the client's guard */
     struct shm_known_rings known_rings;
     struct device device;
     tstage_lock *lock; /* a mutex has one holder at a time, so one will do */
@@ -41,8 +42,8 @@ struct tstage_lock {
 void object_lock_naming(tstage_client *client);
 void object_unreference(tstage_object *object);
 void object_unopen(tstage_object *object);
-/* Ends a closed client's part in the object. A call that may have added it repeats this as
- * it ends. */
+/* Removes a closed client from its roles in the object. A call that may have given it a role
+ * meanwhile repeats this as it ends. */
 void object_withdraw_if_closed(const tstage_object *object);
 
 static inline void object_leave(tstage_object *object)

@@ -108,7 +108,8 @@ static int create(tstage_object *object, const struct shm_definition *definition
         exchange.request.ref = shm_block_ref(block);
         object_lock_naming(client);
         status = open_granted(object, &exchange);
-        /* An unanswered offer may yet be taken, so its blocks wait for our departure. */
+        /* The broker may still accept an unanswered offer, so we cannot release its blocks. If it
+         * does not, it collects them when we leave. */
         if (!exchange.answered)
             client->may_hold_more = true;
         pthread_mutex_unlock(&client->naming);
@@ -148,7 +149,8 @@ static int define(const tstage_client *client, const struct tstage_object_opts *
     return TSTAGE_OK;
 }
 
-/* With no components, the caller asks only for what it has said. */
+/* A caller that gives no components has to match only the options that it has set. The rest are
+ * taken from the object that was found. */
 static void complete_from(struct shm_definition *wanted, const struct tstage_object_opts *options,
                           const struct shm_definition *found)
 {
@@ -271,7 +273,7 @@ int object_enter(tstage_object *object, const struct shm_kind *kind)
     }
     if (kind && RARELY(object->handle.kind != kind))
         return object_lacks_operation(object);
-    /* Never counted up once it is closing, so that exactly one caller sees the count run out. */
+    /* The count never rises once the object is closing, so exactly one caller sees it reach 0. */
     uint64_t uses = atomic_load_explicit(&object->uses, memory_order_relaxed);
     do {
         if (uses & OBJECT_CLOSING)

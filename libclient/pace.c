@@ -15,7 +15,7 @@ SLOW_PATH void pace_after_batch(const tstage_object *queue, int64_t timeout_ns, 
         shm_pause();
 }
 
-/* The clock is first read when a quick reply would have come. */
+/* It first reads the clock after a round of spins, so a quick reply costs no clock read. */
 SLOW_PATH uint32_t pace_await_tuple(const tstage_object *table, int64_t timeout_ns, uint32_t seen)
 {
     const struct shm_handle *handle = &table->handle;

@@ -72,7 +72,8 @@ static bool has_ended(const tstage_broker *broker)
     return wait_for_exit(broker, &info, WNOHANG | WNOWAIT) < 0 || info.si_pid != 0;
 }
 
-/* Sleeps until `fd` can be read or the broker ends, but for less if that takes polling. */
+/* Sleeps briefly, and returns whether `fd` can be read or the broker has ended. Without a pidfd it
+ * has to poll for the end, so it sleeps less. */
 static bool await_input_or_end(const tstage_broker *broker, int fd)
 {
     struct pollfd watched[] = {{.fd = fd, .events = POLLIN},
@@ -144,11 +145,13 @@ static int spawn(const struct tstage_broker_opts *options, int report_fd, pid_t 
         posix_spawn_file_actions_adddup2(&files, report_fd, REPORT_FD) == 0 &&
         posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0) == 0 &&
         posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0) == 0;
-    /* In a group of its own, Ctrl-C does not take it from a job that is still cleaning up. */
+    /* The broker gets its own process group, so that Ctrl-C does not end it while the job is still
+     * cleaning up. */
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
-    /* Nor does a signal to the whole job, in the moment before the broker sets its own mask. */
+    /* It starts with all signals blocked, so that a signal to the whole job cannot end it before it
+     * sets its own mask. */
     sigset_t all;
     sigfillset(&all);
     posix_spawnattr_setsigmask(&attributes, &all);
@@ -251,7 +254,8 @@ void tstage_broker_stop(tstage_broker *broker)
         free(broker);
         return;
     }
-    /* Repeated, because ours is lost if another process's SIGTERM, which it ignores, is pending. */
+    /* The broker ignores a SIGTERM from another process, and ours is lost while such a one is
+     * pending. So we repeat it. */
     int64_t deadline = shm_now() + STOP_GRACE;
     do {
         send_signal(broker, SIGTERM);

@@ -62,7 +62,7 @@ static bool can_move(const struct call *call, const tstage_tensor *value)
             (from->instance == call->client->instance && !atomic_load(&from->closed)));
 }
 
-/* The cell is its own client's, whose attachment the handle keeps. */
+/* The cell names the tensor's own client, which the tensor's handle keeps attached. */
 static SLOW_PATH int hold_for_views(tstage_tensor *value, int64_t timeout_ns)
 {
     struct call call;

@@ -61,7 +61,7 @@ static void pace_attempt(const struct call *call)
         pace_get(call->object, call->timeout_ns);
 }
 
-/* A get that has waited has the shorter way too, since this attempt is what its latency is. */
+/* A get that has waited tries the fast path again, because this attempt decides its latency. */
 static enum shm_status attempt_get(struct call *call, struct shm_read *read)
 {
     tstage_object *queue = call->object;
@@ -137,7 +137,7 @@ static SLOW_PATH int lease_any(tstage_object *queue, tstage_tensor **out, size_t
     return status;
 }
 
-/* The stash is ours, so the queue is not closing, and the lease can simply add its use. */
+/* We hold the stash, so no shutdown is closing the queue, and the lease can simply add its use. */
 static HOT_INLINE bool lease_one(tstage_object *queue, struct stash *stash, tstage_tensor **out,
                                  int64_t timeout_ns, tstage_lease **lease)
 {

@@ -49,7 +49,8 @@ static int resume(tstage_client *client, int64_t deadline, bool *hung_up)
     return status;
 }
 
-/* A repeat does no harm, and the next broker recognises a destroy that the last carried out. */
+/* If the broker goes, the request is sent again to the next one. That is harmless: even for a
+ * destroy, the new broker recognises one that the old broker carried out. */
 int client_ask(tstage_client *client, struct exchange *exchange)
 {
     int status = link_lock(&client->link, &client->talking, exchange->deadline);

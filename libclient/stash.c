@@ -75,7 +75,7 @@ void stashes_open(struct stash stashes[STASHES])
         atomic_store_explicit(&stashes[number].is_open, true, memory_order_release);
 }
 
-/* A thread that claims its stash after this look then finds it closed. */
+/* A thread that claims a stash after this test finds it closed, so it needs no barrier. */
 static bool others_have_stashes(void)
 {
     for (size_t number = 1; number < STASHES; number++)
@@ -84,8 +84,8 @@ static bool others_have_stashes(void)
     return false;
 }
 
-/* The first registration in a process takes some milliseconds. If a filter has forbidden the call
- * since prepare_claims(), we wait far longer than any CPU keeps a store to itself. */
+/* The first registration in a process takes some milliseconds. If a seccomp filter has forbidden
+ * the call since prepare_claims(), we wait instead, for far longer than any CPU buffers a store. */
 static void make_every_thread_pass_a_barrier(void)
 {
     if (syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0) == 0 &&

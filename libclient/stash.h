@@ -1,12 +1,13 @@
-/* A thread's share of a client: some spare handles, each of which counts as one of its users. It
- * spares a warm call the client's guard, which all threads would contend for.
+/* A stash is one thread's free list of handles in one client. It lets a warm call avoid the
+ * client's guard, which all threads would contend for. Each spare tensor handle in it counts as a
+ * user of the client.
  *
  * Stashes are open only while the client is attached and not shut down. Closing them waits for
  * their holders, so whoever holds one may use the client and its objects, but must not block.
  *
- * Only one thread ever holds a given stash, and does so with plain stores. The closing thread pays
- * for that, by making every other one pass a memory barrier. A thread without an open stash uses
- * the guard. */
+ * Only its own thread holds a stash, and it takes and leaves it with plain stores. That is safe
+ * because the closing thread makes every other thread pass a memory barrier. A thread without an
+ * open stash uses the guard. */
 #pragma once
 
 #include "tensor.h"
@@ -82,13 +83,13 @@ static inline tstage_lease *stash_take_lease(struct stash *stash)
     return lease;
 }
 
-/* The caller of the rest holds the client's guard. */
+/* The functions below are called with the client's guard held. */
 
 /* Moves handles between the thread's stash and the client's list until the stash is half full, as
  * far as that can be done. Returns how many the stash has gained. */
 int64_t stash_level(struct stash stashes[STASHES], tstage_tensor **list);
 void stashes_open(struct stash stashes[STASHES]);
-/* Frees their handles, and returns how many tensors' those were. */
+/* Waits for the holders and frees the spare handles. Returns how many were tensor handles. */
 int64_t stashes_close(struct stash stashes[STASHES]);
 void spares_free(tstage_tensor *tensors, tstage_lease *leases);
 

@@ -66,9 +66,10 @@ static HOT_INLINE void tensor_bind_plain(tstage_tensor *tensor, struct shm_block
     tensor->device = device_of_node(DEVICE_NO_NODE);
 }
 
-/* Checks that a tensor is there to be read. */
+/* Fails if the tensor is NULL, or a put has moved it. */
 int tensor_check_live(const tstage_tensor *tensor);
-/* The same, as a view: a put on another thread then cannot get the buffer reused during a copy. */
+/* The same, and counts the caller as a view until tensor_give_back(). If another thread puts the
+ * tensor meanwhile, its buffer is not reused while the caller copies it. */
 int tensor_borrow(const tstage_tensor *tensor);
 void tensor_give_back(const tstage_tensor *tensor);
 int tensor_check_spec(const struct tstage_spec *spec, uint64_t *nbytes);

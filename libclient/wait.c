@@ -25,7 +25,7 @@ void end_wait(struct call *call)
     call->wait = NULL;
 }
 
-/* A passing wait for a lock does not replace the wait that the call is really in. */
+/* A brief wait for a lock does not replace the wait that the call has announced already. */
 int announce_wait(struct call *call, enum shm_wait_reason reason, int64_t now)
 {
     if (call->wait && (reason == SHM_WAIT_LOCK || shm_load(&call->wait->reason) == reason))
@@ -51,9 +51,10 @@ static int check_interrupt(const struct call *call)
                : TSTAGE_OK;
 }
 
-/* A signal that arrives just before the futex call does not end it, so hooks get slices. That is
- * likeliest as a wait begins. Later slices are longer, so that idle clients cost little. The hook
- * may take long, so it never runs between a wake and the attempt that uses it. */
+/* A signal that arrives just before the futex call does not interrupt it. So a client with an
+ * `interrupted` hook sleeps in slices, and runs the hook between them. That race is likeliest as a
+ * wait begins, so later slices are longer, and idle clients cost little. The hook may take long, so
+ * it never runs between a wake and the attempt that uses that wake. */
 static int sleep_as(struct call *call, enum shm_sleeper sort, struct shm_event *event,
                     uint32_t seen, int64_t until, int64_t now)
 {
@@ -149,7 +150,7 @@ int await_lock(struct call *call, int64_t now)
     return signalled || shm_lock_holder(lock) == holder ? check_interrupt(call) : TSTAGE_OK;
 }
 
-/* A pause is short and ends by itself, so it is ordinary contention, which any timeout sits out. */
+/* A pause is short and ends by itself, so a call waits for it whatever its timeout. */
 int await_resumption(struct call *call, int64_t now)
 {
     link_will_block(&call->client->link);

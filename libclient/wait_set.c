@@ -63,7 +63,8 @@ static struct listener *find_listener(const tstage_wait_set *set, const tstage_c
     return listener;
 }
 
-/* A thread is kept for the next watch, but must not keep a closed client attached. */
+/* An idle listener that has a thread is kept for the next watch, unless it would keep a closed
+ * client attached. */
 static void drop_idle_listeners(tstage_wait_set *set, bool all)
 {
     for (struct listener *listener = LIST_FIRST(&set->listeners), *next; listener;
@@ -217,7 +218,8 @@ static int wait_for_any(tstage_wait_set *set, uint64_t *tags, size_t room, size_
     struct call call = {.client = first ? first->client : NULL};
     call.started = call.hook_ran = timeout_ns ? shm_now() : 0;
     int64_t deadline = shm_deadline(call.started, timeout_ns);
-    /* The first look arms nothing unless it must, which spares a source that is ready. */
+    /* Without a descriptor, the first pass arms no watch. That saves the work if a source is
+     * ready. */
     for (bool arm = has_descriptor(set);; arm = true) {
         uint32_t seen = first ? shm_event_observe(first->bell) : 0;
         if (has_descriptor(set))
@@ -252,7 +254,8 @@ int tstage_wait_set_wait(tstage_wait_set *set, uint64_t *tags, size_t room, size
         return fail(TSTAGE_INVALID_ARGUMENT, "a wait for nothing would never end");
     size_t found = 0;
     status = wait_for_any(set, tags, room, &found, timeout_ns);
-    /* Only a wait that finds nothing has armed every watch, so any other asks for one more. */
+    /* Only a wait that finds nothing has armed every watch. After any other, we signal the
+     * descriptor so that the program waits once more. */
     if (has_descriptor(set) && (status != TSTAGE_OK || found > 0))
         descriptor_signal(&set->descriptor);
     drop_idle_listeners(set, false);

@@ -1,4 +1,4 @@
-/* The first try at a put or get of one tensor in plain host memory.
+/* The fast path for a put or get of one tensor in plain host memory.
  *
  * It makes one attempt, with none of the general call's preparations (put.h, get.h): it holds the
  * thread's stash instead of entering the object. Anything unusual makes it return false, having
@@ -8,7 +8,7 @@
 #include "gpu/gpu.h"
 #include "object.h"
 
-/* NULL unless the caller may go on, and then has to leave the stash. */
+/* Takes the thread's stash, which the caller has to leave. NULL if the fast path does not apply. */
 static HOT_INLINE struct stash *warm_enter(tstage_object *object, const struct shm_kind *kind,
                                            const void *tensors, size_t count)
 {

@@ -19,7 +19,7 @@ static int choose_reason(struct watch *watch)
         return fail(TSTAGE_INVALID_ARGUMENT,
                     OBJECT_FORMAT " has tuples only for its iterators; wait for one of those",
                     OBJECT_NAMED(watch->object));
-    /* What has no iterators is read by version, and never lacks room. */
+    /* A kind that has no iterators is read by version, and never lacks room. */
     if (watch->interest == TSTAGE_WATCH_TUPLE && kind->poll)
         watch->reason = kind->next ? SHM_WAIT_TUPLE : kind->waits_for_key;
     else if (watch->interest == TSTAGE_WATCH_KEY && of_object)
@@ -79,7 +79,8 @@ static bool has_ended(const struct watch *watch)
                     : (atomic_load(&object->uses) & OBJECT_CLOSING) != 0);
 }
 
-/* A lock is waited for once. While the same client keeps it, later polls give up at once. */
+/* Only one poll waits for a held lock. While the same client keeps it, later polls give up at
+ * once. */
 static enum shm_status attempt_poll(struct call *call, struct watch *watch)
 {
     const struct shm_handle *object = &call->object->handle;

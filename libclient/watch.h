@@ -11,15 +11,16 @@ struct watch {
     enum tstage_interest interest;
     enum shm_wait_reason reason;
     uint32_t seen; /* its event's count before the last poll; for room, at the last report */
-    bool is_known_to_wait; /* for as long as that count stands */
-    bool is_stalled;  /* a stopped client hides the answer, and no bell will ring when it goes on */
-    struct call call; /* holds its key and its entry among the waits */
+    bool is_known_to_wait; /* valid for as long as the count stays at `seen` */
+    bool is_stalled;       /* a stopped client holds the lock, and its resuming rings no bell */
+    struct call call;      /* holds its key and its entry among the waits */
     TAILQ_ENTRY(watch) link;
 };
 
 int watch_create(const struct tstage_watch_opts *opts, struct watch **out);
-/* With `arm`, a watch that is not ready will ring the bell when that may have changed. */
+/* With `arm`, a watch that is not ready is listed, so that the bell rings when it may have become
+ * ready. */
 int watch_poll(struct watch *watch, bool arm, bool *ready);
-/* Follows a poll whose result the user is given. */
+/* Call this when the user is told that the watch is ready. */
 void watch_reported(struct watch *watch);
 void watch_free(struct watch *watch);
