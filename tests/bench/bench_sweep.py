@@ -7,25 +7,27 @@ SCHEDULES = {
     "in_step": ("in step", 768, 3),
     "apart": ("a third of an epoch apart, with the cache", 1536, 1),
 }
-DTYPES = ("float32", "uint8")
+RECIPES = ("pil", "uint8")
 
 
 def measure(quick: bool) -> list[Table]:
     tables = []
     for schedule, (title, photographs, rounds) in SCHEDULES.items():
-        trial = (python("torch"), HERE / "sweep_trial.py", schedule)
+        trial = (python("vision"), HERE / "sweep_trial.py", schedule)
         contenders = {
-            f"{schedule}_{dtype}_{kind}": sample(*trial, dtype, kind, 64 if quick else photographs)
-            for dtype in DTYPES
+            f"{schedule}_{recipe}_{kind}": sample(
+                *trial, recipe, kind, 64 if quick else photographs
+            )
+            for recipe in RECIPES
             for kind in ("tstage", "torch")
         }
         ratios = [
             Ratio(
-                f"Four trainers {schedule.replace('_', ' ')}, {dtype}, CPU",
-                f"{schedule}_{dtype}_tstage",
-                f"{schedule}_{dtype}_torch",
+                f"Four trainers {schedule.replace('_', ' ')}, {recipe}, CPU",
+                f"{schedule}_{recipe}_tstage",
+                f"{schedule}_{recipe}_torch",
             )
-            for dtype in DTYPES
+            for recipe in RECIPES
         ]
         rows = interleave(contenders, rounds=1 if quick else rounds)
         tables.append(Table(f"Four trainers {title}", rows, ratios))

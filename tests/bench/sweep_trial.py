@@ -1,7 +1,9 @@
-"""usage: sweep_trial.py in_step|apart float32|uint8 tstage|torch PHOTOGRAPHS
+"""usage: sweep_trial.py in_step|apart pil|uint8 tstage|torch PHOTOGRAPHS
 
 One round of the sweep benchmark: four trainers, on shared loaders or on loaders of their own. CPU
-time is that of all its processes, the broker included, from before the first starts.
+time is that of all its processes, the broker included. Trainers that are apart have no moment at
+which all are warm, so theirs counts from before the first starts. In step, so does `cold_cpu_ms`,
+and `cpu_ms` is that of the second epoch.
 """
 
 import contextlib
@@ -11,49 +13,31 @@ import multiprocessing
 import os
 import sys
 
-import numpy as np
 import photographs
 import psutil
 import torch
-from PIL import Image
+from cache_trial import RECIPES, VALIDATE
+from torchvision.transforms import v2
 
 import tstage
 import tstage.torch
 
 FORK = multiprocessing.get_context("fork")
-BATCH, SIDE = 16, 224
+BATCH = 16
 WORKER = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
 VALIDATIONS_AN_EPOCH = (1, 2, 3, 4)  # of each trainer
-MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
-
-
-def decode(path):
-    with Image.open(path) as image:
-        return image.convert("RGB")
+TO_VALIDATE = {"pil": VALIDATE, "uint8": v2.Compose([v2.Resize(256), v2.CenterCrop(224)])}
 
 
 class Photographs(torch.utils.data.Dataset):
-    """ImageNet's usual recipe: a random crop and flip to train on, and the centre to validate."""
-
-    def __init__(self, files, load, dtype, training):
-        self.files, self.load, self.dtype, self.training = files, load, dtype, training
+    def __init__(self, files, load, transform):
+        self.files, self.load, self.transform = files, load, transform
 
     def __len__(self):
         return len(self.files)
 
     def __getitem__(self, index):
-        image = self.load(self.files[index])
-        area, across, down, flip = torch.rand(4).tolist() if self.training else (0.75, 0.5, 0.5, 1)
-        width, height = (int(side * (0.08 + 0.92 * area) ** 0.5) for side in image.size)
-        left, top = int(across * (image.width - width)), int(down * (image.height - height))
-        image = image.crop((left, top, left + width, top + height))
-        image = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
-        if flip < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        pixels = torch.from_numpy(np.array(image).transpose(2, 0, 1).copy())
-        if self.dtype == "float32":
-            pixels = pixels.float().div_(255).sub_(MEAN).div_(DEVIATION)
-        return pixels, index
+        return self.transform(self.load(self.files[index])), index
 
 
 def cpu_seconds():
@@ -67,7 +51,7 @@ def consume(batch):
 
 
 def main():
-    schedule, dtype, kind, count = *sys.argv[1:4], int(sys.argv[4])
+    schedule, recipe, kind, count = *sys.argv[1:4], int(sys.argv[4])
     apart, shared = schedule == "apart", kind == "tstage"
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -76,11 +60,11 @@ def main():
     finished, delivered = FORK.Barrier(len(may_start), timeout=600), FORK.Value("i")
 
     def new_loaders(new):
-        load = tstage.cached(decode) if shared and apart else decode
-        validation = Photographs(files[count:], decode, dtype, training=False)
+        load = RECIPES[recipe].load
+        validation = Photographs(files[count:], load, TO_VALIDATE[recipe])
         if shared and apart:
-            validation = tstage.CachedDataset(validation)
-        training = Photographs(files[:count], load, dtype, training=True)
+            load, validation = tstage.cached(load), tstage.CachedDataset(validation)
+        training = Photographs(files[:count], load, RECIPES[recipe].augment)
         return new(training, BATCH, shuffle=True, **WORKER), new(validation, BATCH, **WORKER)
 
     def train(number):
@@ -91,7 +75,10 @@ def main():
         if apart and number:
             may_start[number].wait()
         batches = 0
-        for _ in range(2 if apart else 1):
+        for epoch in range(2):
+            if epoch and not apart:
+                finished.wait()
+                finished.wait()
             for step, batch in enumerate(loaders[0], 1):
                 consume(batch)
                 batches += 1
@@ -116,17 +103,28 @@ def main():
     with contextlib.ExitStack() as stack:
         cpu = cpu_seconds()
         if shared:
-            os.environ["TSTAGE_SOCKET"] = stack.enter_context(tstage.Broker()).socket
+            private = stack.enter_context(tstage.Broker())
+            os.environ["TSTAGE_SOCKET"], broker = private.socket, psutil.Process(private.pid)
             gate = {"trainers": 1 if apart else len(VALIDATIONS_AN_EPOCH)}
             for loader, name in zip(new_loaders(tstage.torch.DataLoader), names, strict=False):
                 stack.callback(start(tstage.torch.share, loader, name, **gate).terminate)
         for number in range(len(VALIDATIONS_AN_EPOCH)):
             start(train, number)
+        if not apart:
+            finished.wait()
+            warm = cpu_seconds()
+            finished.wait()
         finished.wait()
-        figures["cpu_ms"] = 1000 * (cpu_seconds() - cpu) / delivered.value
-        made = delivered.value
+        end = cpu_seconds()
+        if apart:
+            figures["cpu_ms"] = 1000 * (end - cpu) / delivered.value
+        else:
+            figures["cpu_ms"] = 2000 * (end - warm) / delivered.value
+            figures["cold_cpu_ms"] = 2000 * (warm - cpu) / delivered.value
+        made, figures["broker_cpu_ms"] = delivered.value, 0
         if shared:
             made = sum(row["made"] for row in tstage.connect().status()["loaders"])
+            figures["broker_cpu_ms"] = 1000 * sum(broker.cpu_times()[:2]) / delivered.value
         figures["made_percent"] = 100 * made / delivered.value
         finished.wait()
     print(json.dumps(figures))

@@ -186,10 +186,10 @@ class Replay(Supply[Plan]):
         plan, start, reach = trainer.epoch, trainer.position, self._window(trainer)
         assert isinstance(plan, Plan)
         for other in reading:
-            lead = max(self._window(trainer), self._window(other)) + LEAD
-            gap = self._gap(other, plan, start)
-            if gap and gap <= lead + _REACH:
-                reach = min(reach, lead - gap)
+            if gap := self._gap(other, plan, start):
+                lead = max(self._window(trainer), other.window) + LEAD
+                if gap <= lead + _REACH:
+                    reach = min(reach, lead - gap)
         trainer.held = reach <= trainer.rank
         for position in range(trainer.sent * trainer.ranks, start + reach, trainer.ranks):
             if not plan.has(position + trainer.ranks - 1):
@@ -226,14 +226,14 @@ class Replay(Supply[Plan]):
         shelf, spare = self.setting.shelf, []
         for plan in self.epochs:
             for position, batch in list(plan.batches.items()):
+                if not (batch.buffers or batch.failure):
+                    continue
                 gaps = [
                     gap - self._window(trainer) - LEAD
                     for trainer in trainers
                     if trainer.takes(position)
                     and (gap := self._gap(trainer, plan, position)) is not None
                 ]
-                if not (batch.buffers or batch.failure):
-                    continue
                 if not gaps:
                     shelf.drop(plan.batches.pop(position))
                 elif min(gaps) >= 0:

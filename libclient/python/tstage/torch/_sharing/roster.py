@@ -16,6 +16,8 @@ class Trainer:
     def __init__(self, request: Begin, inbox: tstage.Queue) -> None:
         self.token, self.terms, self.inbox = request.token, request.terms, inbox
         self.rank, self.ranks = request.terms.shard
+        # How many positions ahead it is told of batches. That is two steps at least.
+        self.window = max(LEAD, 2 * self.ranks)
         self.admitted = False
         self.epoch: Epoch | None = None  # of its pass, or of its last one
         self.taken = self.sent = 0  # steps
@@ -44,11 +46,6 @@ class Trainer:
     @property
     def in_a_pass(self) -> bool:
         return self.seated and not (self.ended and self.taken == self.sent)
-
-    @property
-    def window(self) -> int:
-        """How many positions ahead it is told of batches. That is two steps at least."""
-        return max(LEAD, 2 * self.ranks)
 
     def is_of_one_job_with(self, other: "Trainer") -> bool:
         return self.ranks > 1 and (self.terms.job, self.ranks) == (other.terms.job, other.ranks)
