@@ -6,7 +6,9 @@
 
 #include <shm/pause.h>
 
+#ifndef TRIM_INTERVAL
 #define TRIM_INTERVAL (2 * SHM_SECOND)
+#endif
 #define TRIM_TICK (TRIM_INTERVAL / 8)
 #define TRIMS_BEFORE_DROP 3
 #define WORTH_KEEPING_WARM (UINT64_C(8) << 20)
