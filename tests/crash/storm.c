@@ -11,12 +11,14 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 #define USAGE "usage: storm processes KILLS SEED [BROKER ARGUMENT...] | storm threads ROUNDS SEED"
-#define KILLS_PER_BROKER 8 /* on average */
+#define ROUNDS_PER_BROKER 4 /* on average */
+#define LARGEST_VOLLEY 24
 
 static struct worker workers[] = {
     {.role = PRODUCER, .channel = QUEUE, .take_turn = produce},
@@ -65,7 +67,11 @@ static tstage_object *tables[CHANNELS], *mutex;
 static unsigned short randomness[3];
 static char **broker_command; /* NULL if the broker is somebody else's */
 static pid_t broker;
+static pid_t pids[WORKERS];
 static uint64_t brokers_killed;
+static uint64_t consumers_killed;    /* each of which could have taken a tuple with it */
+static int64_t resume_ns[MAX_KILLS]; /* after each kill of a single worker */
+static size_t single_kills;
 
 static int64_t now(void)
 {
@@ -90,12 +96,16 @@ static void child_failed(pid_t child)
     storm_fail(child == broker ? "the broker failed" : "a worker failed");
 }
 
-/* Returns once workers of this one's kind have got something more done. */
-static void await_progress(const struct worker *worker)
+static uint64_t progress_of(const struct worker *worker)
 {
-    _Atomic uint64_t *progress = &ledger->progress[worker->role][worker->channel];
+    return atomic_load(&ledger->progress[worker->role][worker->channel]);
+}
+
+/* Returns once workers of this one's kind have got more done than `before`. */
+static void await_progress(const struct worker *worker, uint64_t before)
+{
     int64_t began = now();
-    for (uint64_t before = atomic_load(progress); atomic_load(progress) == before; usleep(100)) {
+    for (; progress_of(worker) == before; usleep(100)) {
         siginfo_t ended = {0};
         if (waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && ended.si_pid)
             child_failed(ended.si_pid);
@@ -110,6 +120,8 @@ static pid_t spawn(size_t i)
     pid_t child = fork();
     if (child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
+        /* The workers would otherwise keep this process and the broker waiting for a CPU. */
+        setpriority(PRIO_PROCESS, 0, 19);
         work(worker);
         _exit(EXIT_SUCCESS);
     }
@@ -140,16 +152,20 @@ static void kill_broker(void)
     brokers_killed++;
 }
 
-/* The broker may die just before the worker, or just after, while it cleans up. Its successor may
+/* The broker may die just before the workers, or just after, while it cleans up. Its successor may
  * die too, at any moment of its start. */
-static void kill_worker(pid_t worker)
+static void kill_workers(const size_t *victims, size_t count)
 {
     long dice = nrand48(randomness);
-    bool with_broker = broker_command && dice / 8 % KILLS_PER_BROKER == 0, broker_first = dice & 1;
+    bool with_broker = broker_command && dice / 8 % ROUNDS_PER_BROKER == 0, broker_first = dice & 1;
     if (with_broker && broker_first)
         kill_broker();
-    kill(worker, SIGKILL);
-    expect_end(worker, SIGKILL);
+    for (size_t i = 0; i < count; i++) {
+        atomic_store(&ledger->killed[workers[victims[i]].life], true);
+        kill(pids[victims[i]], SIGKILL);
+    }
+    for (size_t i = 0; i < count; i++)
+        expect_end(pids[victims[i]], SIGKILL);
     if (!with_broker)
         return;
     if (!broker_first)
@@ -186,35 +202,52 @@ static void end_the_storm(void)
         ;
 }
 
-/* Returns how many of the victims could have taken a tuple with them. */
-static uint64_t run_processes(long kills, int64_t *resume_ns)
+/* Kills `count` workers at once, now and then while another is stopped, and replaces them. */
+static void run_round(size_t count)
 {
-    pid_t pids[WORKERS];
-    uint64_t consumers_killed = 0;
+    size_t order[WORKERS] = {0};
+    uint64_t progress[WORKERS];
+    for (size_t i = 0; i < WORKERS; i++) {
+        size_t place = (size_t)nrand48(randomness) % (i + 1);
+        order[i] = order[place];
+        order[place] = i;
+        progress[i] = progress_of(&workers[i]);
+    }
+    for (size_t i = 0; i < count; i++)
+        await_progress(&workers[order[i]], progress[order[i]]);
+
+    pid_t bystander = pids[order[count]];
+    if (nrand48(randomness) % 4 == 0)
+        kill(bystander, SIGSTOP);
+    int64_t killed_at = now();
+    kill_workers(order, count);
+    kill(bystander, SIGCONT);
+    for (size_t i = 0; i < count; i++)
+        pass_through(&workers[order[i]]);
+    if (count == 1)
+        resume_ns[single_kills++] = now() - killed_at;
+    for (size_t i = 0; i < count; i++) {
+        consumers_killed += workers[order[i]].take_turn == peek_or_consume;
+        pids[order[i]] = spawn(order[i]);
+    }
+}
+
+/* A victim has to wait for a CPU to die on, so a volley takes little longer than one kill. */
+static void run_processes(long kills)
+{
     for (size_t i = 0; i < WORKERS; i++)
         pids[i] = spawn(i);
-    for (long round = 0; round < kills; round++) {
-        size_t victim = (size_t)nrand48(randomness) % WORKERS;
-        size_t sleeper = (size_t)nrand48(randomness) % ((size_t)4 * WORKERS);
-        await_progress(&workers[victim]);
-        if (sleeper < WORKERS)
-            kill(pids[sleeper], SIGSTOP);
-        int64_t killed_at = now();
-        atomic_store(&ledger->killed[workers[victim].life], true);
-        kill_worker(pids[victim]);
-        if (sleeper < WORKERS && sleeper != victim)
-            kill(pids[sleeper], SIGCONT);
-        pass_through(&workers[victim]);
-        resume_ns[round] = now() - killed_at;
-        consumers_killed += workers[victim].take_turn == peek_or_consume;
-        pids[victim] = spawn(victim);
-        if (round % 64 == 0)
+    for (long round = 0; kills > 0; round++) {
+        long count = round % 4 == 0 ? 1 : 1 + nrand48(randomness) % LARGEST_VOLLEY;
+        count = count < kills ? count : kills;
+        run_round((size_t)count);
+        kills -= count;
+        if (round % 16 == 0)
             must(tstage_check(client, STUCK_NS));
     }
     end_the_storm();
     for (size_t i = 0; i < WORKERS; i++)
         expect_end(pids[i], 0);
-    return consumers_killed;
 }
 
 static void run_threads(long rounds)
@@ -225,7 +258,8 @@ static void run_threads(long rounds)
         pthread_create(&threads[i], NULL, work, reborn(i));
     }
     for (long round = 0; round < rounds; round++) {
-        await_progress(&workers[(size_t)round % WORKERS]);
+        const struct worker *worker = &workers[(size_t)round % WORKERS];
+        await_progress(worker, progress_of(worker));
         if (round % 64 == 0)
             must(tstage_check(client, STUCK_NS));
     }
@@ -267,7 +301,6 @@ static int compare_times(const void *a, const void *b)
 
 int main(int argc, char **argv)
 {
-    static int64_t resume_ns[MAX_KILLS];
     long rounds = argc >= 4 ? strtol(argv[2], NULL, 10) : 0;
     if (rounds < 1 || rounds > MAX_KILLS)
         storm_fail(USAGE);
@@ -282,15 +315,14 @@ int main(int argc, char **argv)
     for (enum channel channel = JOBS; channel < CHANNELS; channel++)
         tables[channel] = open_channel(client, channel);
 
-    uint64_t consumers_killed = 0;
     if (strcmp(argv[1], "threads") == 0)
         run_threads(rounds);
     else
-        consumers_killed = run_processes(rounds, resume_ns);
+        run_processes(rounds);
     empty_the_channels();
     must(tstage_check(client, STUCK_NS));
 
-    qsort(resume_ns, (size_t)rounds, sizeof(resume_ns[0]), compare_times);
+    qsort(resume_ns, single_kills, sizeof(resume_ns[0]), compare_times);
     const struct {
         const char *name;
         uint64_t value;
@@ -308,9 +340,9 @@ int main(int argc, char **argv)
         {"watcher_turns", ledger->progress[WATCHER][JOBS] + ledger->progress[WATCHER][WARM_JOBS]},
         {"cache_puts", ledger->next_id[CACHE]},
         {"cache_hits", ledger->progress[READER][CACHE]},
-        {"resume_median_us", (uint64_t)resume_ns[rounds / 2] / 1000},
-        {"resume_p99_us", (uint64_t)resume_ns[rounds * 99 / 100] / 1000},
-        {"resume_max_us", (uint64_t)resume_ns[rounds - 1] / 1000},
+        {"resume_median_us", (uint64_t)resume_ns[single_kills / 2] / 1000},
+        {"resume_p99_us", (uint64_t)resume_ns[single_kills * 99 / 100] / 1000},
+        {"resume_max_us", (uint64_t)resume_ns[single_kills ? single_kills - 1 : 0] / 1000},
     };
     for (size_t i = 0; i < sizeof(figures) / sizeof(figures[0]); i++)
         printf("%s\"%s\": %" PRIu64, i ? ", " : "{", figures[i].name, figures[i].value);

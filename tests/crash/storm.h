@@ -7,7 +7,7 @@
 
 #include <stdatomic.h>
 
-#define MAX_TUPLES (1 << 26) /* in one channel */
+#define MAX_TUPLES (1 << 28) /* in one channel */
 #define MAX_KILLS 100000
 #define MAX_LIVES (1 << 17)
 

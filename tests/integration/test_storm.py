@@ -48,14 +48,14 @@ def assert_all_is_accounted_for(figures, client):
 def test_a_storm_tears_doubles_and_leaks_nothing(tmp_path, workers):
     socket = str(tmp_path / "socket")
     with serving(socket) as client:
-        assert_all_is_accounted_for(storm(socket, workers, 300), client)
+        assert_all_is_accounted_for(storm(socket, workers, 600 if workers == "processes" else 300), client)
 
 
 def test_nor_does_one_that_kills_the_broker_too(tmp_path):
     socket = str(tmp_path / "socket")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
         durable = "--hugetlbfs", store
-        figures = storm(socket, "processes", 150, TSTAGED, "--socket", socket, *durable)
-        assert figures["brokers_killed"] >= 10
+        figures = storm(socket, "processes", 500, TSTAGED, "--socket", socket, *durable)
+        assert figures["brokers_killed"] >= 5
         with serving(socket, *durable) as client:
             assert_all_is_accounted_for(figures, client)
