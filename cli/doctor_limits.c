@@ -8,6 +8,7 @@
 #include <platform/process.h>
 
 #include <errno.h>
+#include <linux/membarrier.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,6 +78,12 @@ static bool takes_advice(long advice)
     return madvise(page, 1, (int)advice) == 0;
 }
 
+static bool has_barrier(long command)
+{
+    long commands = syscall(SYS_membarrier, MEMBARRIER_CMD_QUERY, 0);
+    return commands > 0 && commands & command;
+}
+
 static bool describes_peers(long option)
 {
     int ends[2];
@@ -136,6 +143,8 @@ void examine_system_calls(void)
         {"MADV_POPULATE_WRITE", takes_advice, MADV_POPULATE_WRITE, ADVICE,
          "memory grows more slowly, with a system call for each page",
          "sudo tstage-hugepages 8G  # fewer pages; or use Linux 5.14", true},
+        {"membarrier", has_barrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, ADVICE,
+         "each hand-off takes a mutex of its process", ALLOW("membarrier"), false},
         {"SO_PEERCRED", identifies_peers, SO_PEERCRED, ADVICE,
          "a broker takes all who reach its socket for its own user", OWN_BROKER, true},
         {"SO_PEERGROUPS", describes_peers, SO_PEERGROUPS, ADVICE,

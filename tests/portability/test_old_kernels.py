@@ -113,6 +113,7 @@ def test_a_private_broker_ends_with_a_starter_that_has_given_up_root(spawn):
         ("pidfd_open", "pidfd_open", "socket closes"),
         ("P_PIDFD", "pidfd_open", "socket closes"),
         ("MADV_POPULATE_WRITE", "MADV_POPULATE_WRITE", "more slowly"),
+        ("membarrier", "membarrier", "takes a mutex"),
         ("SO_PEERGROUPS", "SO_PEERGROUPS", "primary group"),
     ],
 )
