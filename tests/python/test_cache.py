@@ -34,9 +34,11 @@ def test_an_entry_is_copied_in_stays_as_it_was_and_comes_out_read_only(client):
 
 def test_keys_of_different_types_are_different_keys(cache):
     keys = [1, "1", b"1", -1, 0, "", b"", 2**63 - 1, -(2**63), (1).to_bytes(8, "little")]
+    keys += [2**63, 2**64 - 1, -(2**63) - 1, 2**200, hex(2**63)]
     keys += ["naïve", "naïve".encode(), "a\0b", "a\0c", "\udcff.jpg", "k" * 65535]
     assert all(cache.put(key, [number]) for number, key in enumerate(keys))
     assert [first(cache.get(key)) for key in keys] == list(range(len(keys)))
+    assert numpy.uint64(2**64 - 1) in cache
     assert numpy.uint8(1) in cache and numpy.str_("1") in cache and 2 not in cache
 
 
@@ -45,10 +47,10 @@ def test_keys_of_different_types_are_different_keys(cache):
     [
         (1.0, "an integer, a str or bytes, not 1.0"),
         ((1, 2), "an integer, a str or bytes"),
-        (2**63, "between"),
+        (numpy.arange(2), "an integer, a str or bytes"),
         (bytes(65536), "at most 65535 bytes, not 65536"),
     ],
-    ids=["float", "tuple", "large", "long"],
+    ids=["float", "tuple", "array", "long"],
 )
 def test_a_bad_key_is_refused_by_every_call(cache, key, text):
     for call in (cache.get, cache.discard, cache.__contains__, lambda key: cache.put(key, [1])):

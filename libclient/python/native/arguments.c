@@ -61,8 +61,7 @@ int parse_only_timeout(const char *function, PyObject *const *args, Py_ssize_t n
     return parse_seconds(given[0], "timeout", ns);
 }
 
-/* Clears an exception that only says "not that kind of value", and leaves any other. */
-static bool clear_conversion_error(void)
+bool clear_conversion_error(void)
 {
     if (!PyErr_ExceptionMatches(PyExc_TypeError) && !PyErr_ExceptionMatches(PyExc_OverflowError))
         return false;

@@ -28,24 +28,41 @@ static int fill_key_from_bytes(struct key *key, char type, PyObject *bytes)
     return fill_key(key, type, PyBytes_AsString(bytes), (size_t)PyBytes_Size(bytes));
 }
 
+static int fill_key_from_text(struct key *key, char type, PyObject *text)
+{
+    /* A file's name may hold surrogates. */
+    PyObject *encoded = PyUnicode_AsEncodedString(text, "utf-8", "surrogatepass");
+    int result = encoded ? fill_key_from_bytes(key, type, encoded) : -1;
+    Py_XDECREF(encoded);
+    return result;
+}
+
+/* One that is too large for 64 bits, as a hash may be, goes by its digits. */
+static int fill_key_from_integer(struct key *key, PyObject *integer)
+{
+    int overflow;
+    int64_t number = PyLong_AsLongLongAndOverflow(integer, &overflow);
+    if (number == -1 && PyErr_Occurred()) {
+        if (!clear_conversion_error())
+            return -1;
+        return INVALID("key must be an integer, a str or bytes, not %.80R", integer);
+    }
+    if (!overflow)
+        return fill_key(key, 'i', &number, sizeof(number));
+    PyObject *digits = PyNumber_ToBase(integer, 16);
+    int result = digits ? fill_key_from_text(key, 'x', digits) : -1;
+    Py_XDECREF(digits);
+    return result;
+}
+
 /* The caller ends a success with free_key(). */
 static int parse_key(PyObject *argument, struct key *key)
 {
     if (PyBytes_Check(argument))
         return fill_key_from_bytes(key, 'b', argument);
-    if (PyUnicode_Check(argument)) {
-        /* A file's name may hold surrogates. */
-        PyObject *encoded = PyUnicode_AsEncodedString(argument, "utf-8", "surrogatepass");
-        int result = encoded ? fill_key_from_bytes(key, 's', encoded) : -1;
-        Py_XDECREF(encoded);
-        return result;
-    }
-    if (!PyIndex_Check(argument))
-        return INVALID("key must be an integer, a str or bytes, not %.80R", argument);
-    int64_t number;
-    if (parse_integer(argument, "key", INT64_MIN, INT64_MAX, &number) < 0)
-        return -1;
-    return fill_key(key, 'i', &number, sizeof(number));
+    if (PyUnicode_Check(argument))
+        return fill_key_from_text(key, 's', argument);
+    return fill_key_from_integer(key, argument);
 }
 
 static void free_key(struct key *key)

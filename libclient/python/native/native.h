@@ -76,6 +76,8 @@ struct signature {
     const char *parameters[MAX_PARAMETERS];
 };
 
+/* Clears an exception that only says "not that kind of value", and leaves any other. */
+bool clear_conversion_error(void);
 int parse_arguments(const struct signature *signature, PyObject *const *args, Py_ssize_t nargs,
                     PyObject *kwnames, PyObject *out[MAX_PARAMETERS]);
 /* For a function whose only parameter is `timeout=None`. */
