@@ -108,7 +108,7 @@ def test_calls_that_succeed_or_fail_leak_no_references(client):
     queue = client.queue("q", ["int64", "int64"], capacity=2)
     table = client.map("m", ["int64", "int64"], ordered=True)
     mutex, iterator = client.mutex("x"), reader_of(queue)
-    snapshot = client.snapshot("s")
+    snapshot, cache = client.snapshot("s"), client.cache("c", ["int64"])
     array, shape, indices, name = numpy.arange(4), (4,), [1], "".join(["na", "me"])
     failures = [
         lambda: queue.get(timeout=0),
@@ -121,6 +121,8 @@ def test_calls_that_succeed_or_fail_leak_no_references(client):
         lambda: queue.lease(timeout=0),
         lambda: snapshot.publish(array, version=1),
         lambda: tstage.wait([queue, name]),
+        lambda: cache.put(name, [name]),
+        lambda: cache.get(array),
         lambda: iterator.make(queue, shard=shape),
         lambda: memoryview(client.empty(shape, "bfloat16")),
     ]
@@ -138,6 +140,9 @@ def test_calls_that_succeed_or_fail_leak_no_references(client):
         with queue.lease() as job:
             snapshot.get(snapshot.publish(job.values), copy=False)
         snapshot.latest(newer_than=snapshot.versions()[0] - 1)
+        for key in (name, name * 100, 2**70):
+            assert cache.put(key, [array]) and cache.get(key) and key in cache
+            assert cache.info().entries and cache.discard(key)
         with mutex.lock() as lock:
             lock.share()
         client.adopt_lock(mutex.lock().transfer()).consume()
@@ -152,12 +157,14 @@ def test_calls_that_succeed_or_fail_leak_no_references(client):
         for _ in range(rounds):
             exercise()
         gc.collect()
+        # Python's cache of attributes keeps up to 4,096 of the names that C code has looked up.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return [sys.getrefcount(each) for each in watched], sys.getallocatedblocks()
 
     references, blocks = measure(100)
     later_references, later_blocks = measure(500)
     assert later_references == references
-    assert later_blocks - blocks < 250
+    assert later_blocks - blocks < 100
     snapshot.rewind(0)
     assert bytes_in_use(client) == 0
 
