@@ -198,17 +198,18 @@ def test_memory_is_keep_plus_one_versions(keep):
 
 
 def test_memory_for_the_next_version_stays_mapped_until_the_publisher_has_gone(broker, client):
-    def mapped_versions():
-        return client.status()["bytes_mapped"] // (64 * MIB)
+    def mapped_units():
+        return client.status()["bytes_mapped"] // (32 * MIB)
 
-    with broker.connect() as publisher:
-        snapshot = publisher.snapshot("policy")
-        for step in range(3):
-            snapshot.publish(weights(step, 64 * MIB))
-        client.empty(256 * MIB, "uint8")  # whose return shows that the broker has trimmed
-        until(lambda: mapped_versions() < 4)
-        assert mapped_versions() == 2
-    until(lambda: mapped_versions() == 1)
+    # One round of the broker's trimming shows both: two versions of 2 units stay, and one of 1.
+    with broker.connect() as leaving:
+        snapshots = {1: leaving.snapshot("leaves"), 2: client.snapshot("stays")}
+        for units, snapshot in snapshots.items():
+            for step in range(3):
+                snapshot.publish(weights(step, units * 32 * MIB))
+        assert mapped_units() == 6
+    until(lambda: mapped_units() < 6)
+    assert mapped_units() == 5
 
 
 def test_a_reader_keeps_its_version_and_no_other_until_it_is_killed(client, snapshot, peer):
