@@ -1,6 +1,7 @@
 """CachedDataset without torch: sharing, names, filling, and what can go wrong."""
 
 import copy
+import errno
 import gc
 import multiprocessing
 import os
@@ -8,11 +9,13 @@ import pickle
 import random
 import signal
 import threading
+from pathlib import Path
 
 import numpy
 import pytest
 from support.processes import PATIENCE, has_exited, in_thread, stopped, until
 from support.samples import Counted, read_all, warnings_in
+from support.seccomp import deny
 from support.tables import names, until_memory_returns
 
 import tstage
@@ -173,9 +176,9 @@ def test_a_named_cache_is_warm_for_the_next_job(client, peer):
     until(lambda: names(client) == ["photos"])
 
 
-def with_transform(transform):
+def having(**attributes):
     dataset = Counted()
-    dataset.transform = transform
+    vars(dataset).update(attributes)
     return dataset
 
 
@@ -185,7 +188,7 @@ def with_transform(transform):
         lambda: {"dataset": Counted(), "version": "2\n" * 300},
         lambda: {"dataset": Counted(11)},
         lambda: {"dataset": Other()},
-        lambda: {"dataset": with_transform(abs)},
+        lambda: {"dataset": having(transform=abs)},
     ],
     ids=["version", "length", "class", "transform"],
 )
@@ -197,6 +200,33 @@ def test_other_contents_replace_an_idle_cache_and_are_refused_by_a_busy_one(othe
     assert data.cache_info().entries == 10
     del data
     assert CachedDataset(name="photos", **other()).cache_info().entries == 0
+
+
+@pytest.mark.parametrize(
+    ("attribute", "one", "same", "other"),
+    [
+        ("root", "train", Path("train").absolute(), "val"),
+        ("split", "train", "train", "val"),
+        ("data", *([{"image": f"{fold}/{n}"} for n in range(5000)] for fold in "aab")),
+        ("indices", range(5000), numpy.arange(5000), [*range(4999), 0]),
+        ("dataset", having(train=True), having(train=True, rank=1), having(train=False)),
+    ],
+    ids=["root", "split", "data", "indices", "dataset"],
+)
+def test_a_dataset_of_the_same_class_and_length_over_other_data_never_hits(
+    attribute, one, same, other
+):
+    first = CachedDataset(having(**{attribute: one}), "photos")
+    first[0]
+    assert CachedDataset(having(**{attribute: same}), "photos").cache_info().entries == 1
+    with pytest.raises(tstage.AlreadyExists):
+        CachedDataset(having(**{attribute: other}), "photos")
+
+
+def test_a_job_that_leaves_the_limit_out_is_told_of_the_one_that_holds():
+    first = CachedDataset(Counted(3, MIB), "photos", memory_limit="1.5 MiB")
+    with pytest.warns(RuntimeWarning, match=f"memory_limit is {3 * MIB // 2} bytes"):
+        read_all(CachedDataset(first.dataset, "photos"))
 
 
 def test_a_pickle_never_reads_what_has_replaced_its_contents():
@@ -231,7 +261,7 @@ def test_named_caches_start_a_broker_that_goes_after_the_last_job(folder, peer, 
 # ---- Filling ahead ----
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, numpy.int64(2)])
 def test_filling_makes_every_sample_and_shows_its_progress(workers, capfd):
     data = CachedDataset(Counted(50), transform=lambda _: pytest.fail("it was transformed"))
     assert data.cache_fill(workers=workers).entries == 50
@@ -357,6 +387,21 @@ def test_reads_go_on_while_the_broker_is_dead_and_are_cached_when_it_is_back(
 
         with tstage.Broker(socket=folder / "socket"):
             until(all_were_hits)
+
+
+def test_where_no_broker_can_run_it_says_so_once_and_makes_every_sample(folder, peer, monkeypatch):
+    def in_a_sandbox():
+        deny(["memfd_create"], errno.EPERM)
+        with pytest.warns(UserWarning), pytest.warns(RuntimeWarning, match="no broker.*memfd"):
+            data = CachedDataset(Counted())
+        read_all(data)
+        read_all(data)
+        with pytest.raises(tstage.Unavailable):
+            data.cache_info()
+        return list(data.made)
+
+    monkeypatch.setenv("TSTAGE_SOCKET", str(folder / "socket"))
+    assert peer(in_a_sandbox).finish() == [2] * 10
 
 
 def test_hits_need_no_broker(broker):

@@ -1,5 +1,7 @@
 """tstage.cached: its keys, and its ways into other processes."""
 
+import collections
+import enum
 import functools
 import multiprocessing
 import os
@@ -56,9 +58,21 @@ def test_an_argument_that_cannot_be_pickled_only_misses():
         assert tstage.cached(bool)(threading.Lock()) is True
 
 
-@pytest.mark.parametrize(
-    "wrap", [str, os.fsencode, Path, lambda path: {"image": [str(path)]}], ids=str
-)
+Record = collections.namedtuple("Record", "path label")
+
+PATHS = {
+    "str": str,
+    "bytes": os.fsencode,
+    "Path": Path,
+    "from an array": numpy.str_,
+    "DirEntry": lambda path: list(os.scandir(path.parent)),
+    "nested": lambda path: {"image": [str(path)]},
+    "named tuple": lambda path: Record(path, 1),
+    "OrderedDict": lambda path: collections.OrderedDict(image=path),
+}
+
+
+@pytest.mark.parametrize("wrap", PATHS.values(), ids=PATHS)
 def test_a_changed_file_is_read_again_unless_files_are_not_checked(tmp_path, wrap):
     file = tmp_path / "sample\udcff.txt"
     file.write_text("one")
@@ -72,14 +86,27 @@ def test_a_changed_file_is_read_again_unless_files_are_not_checked(tmp_path, wra
     assert (checked(wrap(file)), unchecked(wrap(file))) == ("two", "one")
 
 
-def test_one_relative_path_in_two_folders_is_two_files(tmp_path, monkeypatch):
-    read = tstage.cached(lambda path: Path(path).read_text())
+def test_a_file_that_is_rewritten_within_one_tick_of_the_clock_is_read_again(tmp_path):
+    read, file = tstage.cached(Path.read_text), tmp_path / "file"
+    for digit in "0123456789":
+        file.write_text(digit)
+        assert read(file) == read(file) == digit
+    assert read.cache_info().hits == 10
+
+
+def test_one_relative_path_in_two_folders_is_two_files_or_folders(tmp_path, monkeypatch):
+    read = tstage.cached(lambda *path: Path(*path).read_text())
     for name in "ab":
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "file").write_text(name)
+        (tmp_path / name / "scan").mkdir(parents=True)
+        (tmp_path / name / "scan/slice").write_text(name)
     for name in "ab":
         monkeypatch.chdir(tmp_path / name)
-        assert read("file") == name
+        assert read("scan/slice") == read("scan", "slice") == name
+
+
+def test_filling_refuses_one_path_in_place_of_a_list():
+    with pytest.raises(TypeError, match="a list of arguments"):
+        tstage.cached(len).cache_fill("pictures")
 
 
 def test_a_recursive_function():
@@ -94,6 +121,9 @@ class Scaler:
     def __init__(self, factor):
         self.factor = factor
 
+    def times(self, x):
+        return self.factor * x
+
 
 def test_a_method_keys_on_its_instance_too(monkeypatch):
     monkeypatch.setattr(Scaler, "scale", tstage.cached(lambda self, x: self.factor * x), False)
@@ -105,18 +135,45 @@ def adder(amount):
     return lambda x: x + amount
 
 
-@pytest.mark.parametrize(
-    ("one", "other"),
-    [
-        (abs, float),
-        (lambda x: x + 1, lambda x: x + 2),
-        (lambda x: x + 1, lambda x: x - 1),
-        (lambda x, y=1: x + y, lambda x, y=2: x + y),
-        (adder(1), adder(2)),
-        (functools.partial(pow, exp=2), functools.partial(pow, exp=3)),
-    ],
-    ids=["built-in", "constant", "code", "default", "closure", "partial"],
-)
+class Apply:
+    """Its repr, like those of MONAI's transforms, says nothing of its settings."""
+
+    def __init__(self, function, *settings):
+        self.function, self.settings, self.itself = function, settings, self
+
+    def __call__(self, x):
+        return self.function(x, *self.settings)
+
+
+def with_setting(setting):
+    return functools.partial(lambda x, setting: repr(setting), setting=setting)
+
+
+def nested(function):
+    for _ in range(10):
+        function = Apply(function)
+    return function
+
+
+Mode = enum.Enum("Mode", "NEAREST BILINEAR")
+
+DIFFERENT = {
+    "built-in": (abs, float),
+    "constant": (lambda x: x + 1, lambda x: x + 2),
+    "code": (lambda x: x + 1, lambda x: x - 1),
+    "default": (lambda x, y=1: x + y, lambda x, y=2: x + y),
+    "closure": (adder(1), adder(2)),
+    "partial": (functools.partial(pow, exp=2), functools.partial(pow, exp=3)),
+    "enum": (with_setting(Mode.NEAREST), with_setting(Mode.BILINEAR)),
+    "NumPy's number": (adder(numpy.int64(1)), adder(numpy.int64(2))),
+    "array": (with_setting(numpy.zeros(3)), with_setting(numpy.ones(3))),
+    "object": (Apply(pow, 2), Apply(pow, 3)),
+    "method": (Scaler(2).times, Scaler(3).times),
+    "deep inside": (nested(adder(1)), nested(adder(2))),
+}
+
+
+@pytest.mark.parametrize(("one", "other"), DIFFERENT.values(), ids=DIFFERENT)
 def test_another_function_under_the_same_name_never_hits(one, other):
     first = tstage.cached(one, "results")
     assert first(-3) == tstage.cached(one, "results")(-3) == one(-3)
@@ -124,6 +181,17 @@ def test_another_function_under_the_same_name_never_hits(one, other):
         tstage.cached(other, "results")
     del first
     assert tstage.cached(other, "results")(-3) == other(-3)
+
+
+def test_what_a_function_only_writes_to_or_never_reads_does_not_change_its_identity():
+    def recording(calls, counts, rank):
+        scaler = Scaler(2)
+        scaler.rank, times = rank, scaler.times
+        return lambda x: (calls.append(x), counts.fill(x), times(x))
+
+    first = tstage.cached(recording([], numpy.zeros(1), rank=0), "results")
+    second = tstage.cached(recording([1], numpy.ones(1), rank=1), "results")
+    assert first(3) == second(3) and second.cache_info().hits == 1
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -5,6 +5,7 @@ import functools
 import inspect
 import multiprocessing
 import operator
+import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +19,6 @@ from tstage._store import Key, Notice, Store
 _Arguments = ParamSpec("_Arguments")
 T = TypeVar("T")
 
-_INT64 = range(-(2**63), 2**63)
 _LONGEST_KEY = 4096
 
 # How many caches each line of a module has made while the module ran.
@@ -86,10 +86,9 @@ def _key_of_index(index: Any) -> Key | None:
     if isinstance(index, bool) or getattr(index, "ndim", 0) != 0:
         return None
     try:
-        number = operator.index(index)
+        return operator.index(index)
     except TypeError:
         return None
-    return number if number in _INT64 else None
 
 
 class CachedDataset(_Cached):
@@ -125,7 +124,7 @@ class CachedDataset(_Cached):
         super().__init__(name, memory_limit, _identity.of_dataset(dataset, version))
 
     def _sample(self, index: Any, borrow: bool = False) -> Any:
-        key = index if type(index) is int and index in _INT64 else _key_of_index(index)
+        key = index if type(index) is int else _key_of_index(index)
         if key is None:
             return self.dataset[index]
         return (self._store or self._open()).fetch(key, self.dataset.__getitem__, index, borrow)
@@ -221,6 +220,8 @@ class CachedFunction(_Cached, Generic[_Arguments, T]):
         self, arguments: Iterable[Any], *, workers: int | None = None, progress: bool = True
     ) -> CacheInfo:
         """Call it now on each of `arguments`, until the cache is full."""
+        if isinstance(arguments, str | bytes | os.PathLike):
+            raise TypeError(f"cache_fill() takes a list of arguments, not {arguments!r}")
         return self._fill(self, list(arguments), workers, progress)
 
 

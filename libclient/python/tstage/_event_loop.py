@@ -41,6 +41,7 @@ _STALL_PAUSE = 2.0
 
 
 class _Stall(NamedTuple):
+    source: _native.Resource  # kept alive, so that no other handle gets its id
     until: float
     message: str
 
@@ -150,7 +151,7 @@ class Watcher:
         except Timeout as error:
             if _STALLED in str(error):
                 end = self._loop.call_later(_STALL_PAUSE, self._stalls.pop, id(source))
-                self._stalls[id(source)] = _Stall(end.when(), str(error))
+                self._stalls[id(source)] = _Stall(source, end.when(), str(error))
             raise
 
     def _try(self, source: _native.Resource, attempt: Callable[[], T]) -> tuple[T] | None:

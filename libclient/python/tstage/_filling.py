@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from tstage._errors import InvalidArgument
+from tstage._native import parse_integer
 from tstage._objects import CacheInfo
 from tstage._store import Store
 
@@ -78,12 +78,10 @@ def fill(
     progress: bool,
 ) -> CacheInfo:
     """Calls `load` on each item, until the cache is full."""
-    if workers is None:
-        workers = len(os.sched_getaffinity(0))
-    if not isinstance(workers, int) or workers < 0:
-        raise InvalidArgument(f"workers must be an integer of 0 or more, not {workers!r}")
     step = len(items) // _MOST_CHUNKS + 1
     chunks = [items[start : start + step] for start in range(0, len(items), step)]
+    cpus = len(os.sched_getaffinity(0))
+    workers = min(cpus if workers is None else parse_integer(workers, "workers", 0), len(chunks))
 
     with contextlib.ExitStack() as stack:
         advance = stack.enter_context(_progress_bar(len(items), progress))

@@ -9,16 +9,17 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tstage import _entries, _packing
 from tstage._client import Client, _shared_client, connect
 from tstage._default_client import connect_where_others_look, with_default_client
-from tstage._errors import Error, ResourceExhausted, Unavailable
+from tstage._errors import Error, NotFound, ResourceExhausted, Unavailable
 from tstage._native import Tensor
 from tstage._objects import Cache, CacheInfo
 
 Key = int | str | bytes
+T = TypeVar("T")
 
 # How long to wait for another process that is making the same sample, and for one that is storing.
 _PATIENCE_S = 10.0
@@ -48,7 +49,7 @@ class Notice(enum.IntEnum):
 class Address(NamedTuple):
     """All that another process needs in order to open the cache."""
 
-    client: tuple[str, str, str]  # the socket, the container and the device
+    client: tuple[str, str, str] | None  # the socket, container and device, if there was a broker
     name: str
     ephemeral: bool
     memory_limit: int | None
@@ -82,21 +83,29 @@ class Store:
     @classmethod
     def create(cls, name: str | None, memory_limit: int | None, contents: str) -> "Store":
         own_name = f"tstage.cache.{secrets.token_hex(8)}"
+        chosen, notices = own_name if name is None else name, f"{own_name}.notices"
+        nowhere = Address(None, chosen, name is None, memory_limit, contents, notices)
 
         def open_on(client: Client) -> Store:
-            place = client.socket, client.container, client.device
-            chosen = own_name if name is None else name
-            notices = f"{own_name}.notices"
-            store = cls(Address(place, chosen, name is None, memory_limit, contents, notices))
+            store = cls(nowhere._replace(client=(client.socket, client.container, client.device)))
             try:
                 store._open_on(client)
             except ResourceExhausted as error:
                 store._fail(error)
             return store
 
-        if name is None:
-            return with_default_client(open_on)
-        return open_on(connect_where_others_look())
+        try:
+            if name is None:
+                return with_default_client(open_on)
+            return open_on(connect_where_others_look())
+        except (Unavailable, ResourceExhausted) as error:
+            store = cls(nowhere)
+            store.warn(
+                Notice.FAILED,
+                f"has no broker, so samples are made each time: {error}. `tstage doctor` says what "
+                "is missing.",
+            )
+            return store
 
     @classmethod
     def join(cls, address: Address) -> "Store":
@@ -112,13 +121,18 @@ class Store:
     def _open_notices(self, client: Client) -> Tensor:
         return client.variable(self.address.notices, len(Notice), "uint8", ephemeral=True)
 
+    def _create_or_open(self, client: Client) -> Cache:
+        """A job that leaves the limit out takes the one that the cache has."""
+        name, limit = self.address.name, self.address.memory_limit
+        if limit is None and not self.address.ephemeral:
+            with contextlib.suppress(NotFound), client.cache(name) as found:
+                limit = found.memory_limit
+        return client.cache(name, ["uint8"], memory_limit=limit, ephemeral=self.address.ephemeral)
+
     def _open_on(self, client: Client) -> Cache:
-        address = self.address
-        cache = client.cache(
-            address.name, ["uint8"], memory_limit=address.memory_limit, ephemeral=address.ephemeral
-        )
+        cache = self._create_or_open(client)
         try:
-            cache._bind(address.contents, timeout=_PATIENCE_S)
+            cache._bind(self.address.contents, timeout=_PATIENCE_S)
             self._notices = self._open_notices(client)
         except BaseException:
             cache.close()  # The traceback would keep it open.
@@ -127,6 +141,8 @@ class Store:
         return cache
 
     def _open(self) -> Cache:
+        if self.address.client is None:
+            raise Unavailable("no broker could be reached or started when this cache was made")
         socket, container, device = self.address.client
         with contextlib.suppress(Unavailable):
             return self._open_on(_shared_client(socket, container, device, timeout=0))
@@ -238,7 +254,7 @@ class Store:
                 return False
             self._refused = not cache.put(key, [entry], timeout=_TIMEOUT_S) and cache.info().full
             if self._refused and Notice.FULL not in self._given:
-                self._warn_of_fullness(cache.info())
+                self._warn_of_fullness(cache.info(), cache.memory_limit)
         except Error as error:
             self._fail(error)
             return False
@@ -252,8 +268,7 @@ class Store:
             self.warn(Notice.UNSTORABLE, f"cannot pickle a sample, so it is not kept: {error!r}")
             return None
 
-    def _warn_of_fullness(self, info: CacheInfo) -> None:
-        limit = self.address.memory_limit
+    def _warn_of_fullness(self, info: CacheInfo, limit: int) -> None:
         self.warn(
             Notice.FULL,
             f"is full at {info.entries} samples in {info.nbytes / 2**20:.1f} MiB. It keeps those, "
@@ -264,15 +279,14 @@ class Store:
 
     # ---- For the user, who is told of failures ----
 
-    def _use(self, action: Callable[[Cache], Any]) -> Any:
+    def _use(self, action: Callable[[Cache], T]) -> T:
         if self._cache is not None:
             with contextlib.suppress(Error):
                 return action(self._cache)
         return action(self._open())
 
     def info(self) -> CacheInfo:
-        info: CacheInfo = self._use(Cache.info)
-        return info
+        return self._use(Cache.info)
 
     def clear(self) -> None:
         self._use(Cache.clear)
