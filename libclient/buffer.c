@@ -41,9 +41,11 @@ static SLOW_PATH int obtain_under_guard(tstage_client *client, tstage_tensor **o
 
 int tensors_obtain(tstage_client *client, tstage_tensor **out, size_t count)
 {
+    if (!client)
+        return fail(TSTAGE_INVALID_ARGUMENT, "the client is NULL");
     size_t obtained = 0;
-    struct stash *stash = client ? stash_of_thread(client->stashes) : NULL;
-    if (stash && stash_try(stash)) {
+    struct stash *stash = stash_of_thread(client->stashes);
+    if (stash_try(stash)) {
         while (obtained < count && USUALLY(stash->spares))
             out[obtained++] = stash_take_spare(stash);
         stash_leave(stash);

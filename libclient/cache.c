@@ -110,6 +110,7 @@ static int enter_with_key(tstage_object *cache, const void *bytes, size_t size, 
     if (status != TSTAGE_OK)
         return status;
     call_init(call, cache->client, cache, timeout_ns);
+    call->outcome = SHM_OK;
     *key = shm_key_of(bytes, (uint32_t)size);
     return TSTAGE_OK;
 }

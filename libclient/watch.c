@@ -38,7 +38,7 @@ static int enter_source(struct watch *watch, const struct tstage_watch_opts *opt
     int status = options->iterator ? iterator_use_binding(options->iterator, &watch->binding)
                                    : object_enter(options->object, NULL);
     if (status == TSTAGE_OK)
-        watch->object = watch->binding ? watch->binding->source : options->object;
+        watch->object = options->iterator ? watch->binding->source : options->object;
     return status;
 }
 

@@ -45,7 +45,7 @@ static HOT_INLINE bool end(struct shm_op *op, struct shm_side *side, bool done)
 static SLOW_PATH bool learn_ring(struct shm_space *space, shm_ref ref, struct shm_known_ring *known)
 {
     struct shm_op op;
-    struct shm_ring ring;
+    struct shm_ring ring = {0};
     shm_op_init(&op, space, SHM_PLACE_HOST);
     if (shm_ring_at(&op, ref, &ring) != SHM_OK)
         return false;

@@ -141,7 +141,7 @@ struct shm_slab {
 enum shm_status shm_slab_add(struct shm_op *op, const struct shm_handle *cache,
                              const struct shm_entry_view *entry, shm_ref *ref);
 enum shm_status shm_slab_remove(struct shm_op *op, const struct shm_handle *cache,
-                                struct shm_block *slab);
+                                struct shm_block *block);
 
 /* ---- garbage.c ---- */
 

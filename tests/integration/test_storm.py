@@ -44,11 +44,11 @@ def assert_all_is_accounted_for(figures, client):
     assert len(status["clients"]) == 1
 
 
-@pytest.mark.parametrize("workers", ["processes", "threads"])
-def test_a_storm_tears_doubles_and_leaks_nothing(tmp_path, workers):
+@pytest.mark.parametrize(("workers", "rounds"), [("processes", 600), ("threads", 300)])
+def test_a_storm_tears_doubles_and_leaks_nothing(tmp_path, workers, rounds):
     socket = str(tmp_path / "socket")
     with serving(socket) as client:
-        assert_all_is_accounted_for(storm(socket, workers, 600 if workers == "processes" else 300), client)
+        assert_all_is_accounted_for(storm(socket, workers, rounds), client)
 
 
 def test_nor_does_one_that_kills_the_broker_too(tmp_path):
