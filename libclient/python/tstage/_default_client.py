@@ -17,12 +17,12 @@ T = TypeVar("T")
 _clients: dict[tuple[str | None, str | None], Client] = {}
 
 
-def _connect_to_new_broker() -> Client:
+def start_private_broker() -> Broker:
     """On an abstract socket, of which not even a kill of the whole job leaves anything.
 
     No other broker will ever listen there, so a forked child has none to wait for.
     """
-    return Broker(socket=f"/@tstage/{os.geteuid()}-{os.urandom(8).hex()}").connect(timeout=0)
+    return Broker(socket=f"/@tstage/{os.geteuid()}-{os.urandom(8).hex()}")
 
 
 def with_default_client(create: Callable[[Client], T]) -> T:
@@ -42,14 +42,14 @@ def with_default_client(create: Callable[[Client], T]) -> T:
     except PermissionDenied:
         if any(key):
             raise
-        client = _connect_to_new_broker()  # The system's broker is not for this user.
+        client = start_private_broker().connect(timeout=0)  # The system's is not for this user.
     except Unavailable:
         if socket:
             warnings.warn(
                 f"no broker answers at $TSTAGE_SOCKET ({socket}); starting a private one",
                 stacklevel=2,
             )
-        client = _connect_to_new_broker()
+        client = start_private_broker().connect(timeout=0)
     _clients[key] = client
     return create(client)
 

@@ -43,7 +43,7 @@ _TRAILER = struct.Struct("<QQQQq")
 # Protocol 5 leaves an out-of-band buffer out of the pickle, and loads() puts in its place the next
 # object of its `buffers` argument, whatever the type. So this stands for "the next array's data".
 DATA = pickle.PickleBuffer(bytearray())
-_stays_in_band = functools.partial(operator.is_not, DATA)
+stays_in_band = functools.partial(operator.is_not, DATA)
 
 
 class Views(Protocol):
@@ -258,7 +258,7 @@ class Packed:
         load_types()
         self._arrays: list[Array] = []
         file = io.BytesIO()
-        pickler = _Pickler(file, _PROTOCOL, buffer_callback=_stays_in_band)
+        pickler = _Pickler(file, _PROTOCOL, buffer_callback=stays_in_band)
         pickler.take, pickler.standalone = self._arrays.append, standalone
         pickler.from_gpu = from_gpu
         pickler.dump(value)

@@ -1,11 +1,10 @@
 """Where no broker can run at all, the loaders do as torch's do, and shared ones say why not."""
 
 import contextlib
-import os
 import warnings
 
 import tstage
-from tstage._default_client import with_default_client
+from tstage._default_client import start_private_broker, with_default_client
 
 _cause: str | None = None
 
@@ -25,7 +24,7 @@ def obstacle() -> str | None:
 
 def _try_a_broker_of_our_own() -> str | None:
     try:
-        with tstage.Broker(socket=f"/@tstage/{os.geteuid()}-{os.urandom(8).hex()}") as broker:
+        with start_private_broker() as broker:
             broker.connect().close()
     except tstage.Error as error:
         return str(error)

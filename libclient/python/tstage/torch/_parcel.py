@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from tstage._packing import DATA, stays_in_band
 from tstage.torch import _internals
 
 T = TypeVar("T")
@@ -22,8 +23,6 @@ _ALIGNMENT = 64
 
 _Storages = list[tuple[torch.UntypedStorage, int]]  # each with its offset in the common file
 
-_NEXT_STORAGE = pickle.PickleBuffer(bytearray())  # as DATA in tstage._packing
-
 
 def _same(value: T) -> T:
     return value
@@ -31,7 +30,7 @@ def _same(value: T) -> T:
 
 class _Pickler(ForkingPickler):
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, 5, True, lambda buffer: buffer is not _NEXT_STORAGE)
+        super().__init__(file, 5, True, stays_in_band)
         self.bundled: _Storages = []
         self.size = 0
         self._separate = 0
@@ -44,7 +43,7 @@ class _Pickler(ForkingPickler):
             return NotImplemented
         self.bundled.append((value, self.size))
         self.size += value.nbytes() + -value.nbytes() % _ALIGNMENT
-        return _same, (_NEXT_STORAGE,)
+        return _same, (DATA,)
 
 
 def _open(body: bytes, bundle: Any, spans: list[tuple[int, int]]) -> "Parcel[Any]":

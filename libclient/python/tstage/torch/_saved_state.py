@@ -5,11 +5,12 @@ It holds no pickle, so a file that torch.load(weights_only=True) accepts can run
 
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from tstage._identity import length_of
 from tstage.torch import _internals
 from tstage.torch._reader import Bookmark
 
@@ -64,13 +65,6 @@ def import_bookmark(fields: dict[str, Any]) -> Bookmark:
     return Bookmark(**fields)._replace(state=fields["state"] and pickle.dumps(fields["state"]))
 
 
-def _length_of(thing: object) -> int | None:
-    try:
-        return len(thing) if isinstance(thing, Sized) else None
-    except (TypeError, NotImplementedError):
-        return None
-
-
 def description_of(loader: DataLoader[Any]) -> dict[str, Any]:
     """What must be the same for a state to fit, under the names that an error gives."""
     iterable = _internals.is_iterable_style(loader)
@@ -78,7 +72,7 @@ def description_of(loader: DataLoader[Any]) -> dict[str, Any]:
     sampler = getattr(batching, "sampler", batching)
     return {
         "the kind of dataset": "iterable" if iterable else "map-style",
-        "len(dataset)": None if iterable else _length_of(loader.dataset),
+        "len(dataset)": None if iterable else length_of(loader.dataset),
         "batch_size": getattr(batching, "batch_size", None),
         "drop_last": bool(getattr(batching, "drop_last", False)),
         "the sampler": None if iterable else type(sampler).__name__,

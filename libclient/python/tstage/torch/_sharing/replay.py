@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader, SequentialSampler
 
 import tstage
+from tstage._identity import length_of
 from tstage.torch import _internals
 from tstage.torch._generators import States
 from tstage.torch._saved_state import changes
@@ -20,7 +21,7 @@ from tstage.torch._sharing.plan import Plan, Sampling, seed_of
 from tstage.torch._sharing.protocol import Place
 from tstage.torch._sharing.roster import Trainer
 from tstage.torch._sharing.shelf import SPARE_BATCHES, Batch
-from tstage.torch._sharing.supply import LEAD, Epoch, Refusal, Seat, Setting, Supply, length_of
+from tstage.torch._sharing.supply import LEAD, Epoch, Refusal, Seat, Setting, Supply
 
 # How many positions beyond the usual lead a trainer still waits for another to catch up.
 _REACH = 8

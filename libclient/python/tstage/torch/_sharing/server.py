@@ -12,6 +12,7 @@ import torch.utils.data
 
 import tstage
 from tstage._default_client import connect_where_others_look
+from tstage._identity import length_of
 from tstage.torch import _fallback, _internals
 from tstage.torch._loader import DataLoader
 from tstage.torch._sharing import protocol
@@ -21,7 +22,7 @@ from tstage.torch._sharing.roster import Roster, Trainer
 from tstage.torch._sharing.row import Row
 from tstage.torch._sharing.shelf import Batch, Shelf
 from tstage.torch._sharing.stream import Stream
-from tstage.torch._sharing.supply import Refusal, Setting, Supply, length_of
+from tstage.torch._sharing.supply import Refusal, Setting, Supply
 from tstage.torch._stateful import StatefulDataLoader
 from tstage.torch._transport import PATIENCE_S
 

@@ -107,10 +107,3 @@ def tell_sampler(loader: object, epoch: int) -> None:
     for candidate in (batch_sampler, sampler):
         if candidate is not None and hasattr(candidate, "set_epoch"):
             candidate.set_epoch(epoch)
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
