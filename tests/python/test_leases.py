@@ -133,6 +133,7 @@ def test_the_job_of_a_killed_holder_wakes_a_waiting_worker(client, peer):
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT], ids=lambda blow: blow.name)
+@pytest.mark.slow
 def test_no_job_is_lost_to_workers_that_are_struck_at_random(client, peer, blow):
     jobs, done = client.queue("jobs", ["int64"], capacity=4), client.queue("done", ["int64"])
 

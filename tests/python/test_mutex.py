@@ -283,6 +283,7 @@ def test_eight_workers_add_to_one_counter_exactly(client, peer, mutex, workers):
     assert counter == 8000
 
 
+@pytest.mark.slow
 def test_eight_processes_add_to_one_counter_exactly_while_holders_are_killed(client, peer, mutex):
     """Each addition is written twice: to the worker's tally, then to the total.
 

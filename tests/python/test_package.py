@@ -89,6 +89,7 @@ def test_the_extension_is_built_on_the_stable_abi():
     assert tstage._native.__file__.endswith(".abi3.so")
 
 
+@pytest.mark.slow
 def test_the_stubs_match_the_extension(tmp_path):
     pytest.importorskip("mypy", reason="mypy is not installed")
     # The slots of the buffer protocol have these names only from Python 3.12 on.

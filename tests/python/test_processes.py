@@ -157,6 +157,7 @@ def test_an_inherited_lock_or_iterator_cannot_be_used_in_the_child(client, peer)
     lock.consume()
 
 
+@pytest.mark.slow
 def test_a_fork_is_safe_while_other_threads_are_in_calls(client, peer):
     busy, result = client.queue("busy", ["int64"], capacity=1), client.queue("result", ["int64"])
 

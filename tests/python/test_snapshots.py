@@ -197,6 +197,7 @@ def test_memory_is_keep_plus_one_versions(keep):
         assert bytes_in_use(snapshot.client) // size == keep
 
 
+@pytest.mark.slow
 def test_memory_for_the_next_version_stays_mapped_until_the_publisher_has_gone(broker, client):
     def mapped_units():
         return client.status()["bytes_mapped"] // (32 * MIB)
@@ -240,6 +241,7 @@ def test_with_no_room_for_a_new_version_the_error_says_so_and_the_old_one_stays(
         assert snapshot.publish(weights(2)) == 2
 
 
+@pytest.mark.slow
 def test_readers_never_see_a_mixture_while_writers_are_killed_in_mid_save(client, snapshot, peer):
     def write(first):
         snapshot.publish(weights(first))

@@ -310,6 +310,7 @@ def cpu_seconds(pid):
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
+@pytest.mark.slow
 def test_64_waiting_clients_and_the_broker_use_under_one_percent_of_a_core(broker, client, peer):
     queue, feed = client.queue("q", ["int64"]), client.feed("f", ["int64"])
     table, mutex = client.map("m", ["int64"]), client.mutex("x")
