@@ -410,3 +410,15 @@ def test_hits_need_no_broker(broker):
     with stopped(broker.pid):
         read_all(data)
     assert list(data.made) == [1] * 10
+
+
+def test_a_process_that_moves_on_to_another_broker_frees_the_memory_of_the_last(monkeypatch):
+    def mappings_after_a_cache():
+        with tstage.Broker() as broker:
+            monkeypatch.setenv("TSTAGE_SOCKET", broker.socket)
+            read_all(CachedDataset(Counted()))
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count("memfd:")
+
+    first = mappings_after_a_cache()
+    assert [mappings_after_a_cache() for _ in range(3)] == [first] * 3

@@ -13,7 +13,8 @@ from tstage._errors import PermissionDenied, Unavailable
 T = TypeVar("T")
 
 # By the environment that chose the broker and the container. A client that stays connected keeps
-# its regions mapped and warm from one epoch to the next.
+# its regions mapped and warm from one epoch to the next. Only the latest is kept, because a client
+# also holds all the memory of a broker that has ended.
 _clients: dict[tuple[str | None, str | None], Client] = {}
 
 
@@ -32,9 +33,9 @@ def with_default_client(create: Callable[[Client], T]) -> T:
     """
     socket = os.environ.get("TSTAGE_SOCKET")
     key = (socket, os.environ.get("TSTAGE_CONTAINER"))
-    if key in _clients:
+    if (client := _clients.get(key)) is not None:
         try:
-            return create(_clients[key])
+            return create(client)
         except Unavailable:
             pass
     try:
@@ -50,6 +51,7 @@ def with_default_client(create: Callable[[Client], T]) -> T:
                 stacklevel=2,
             )
         client = start_private_broker().connect(timeout=0)
+    _clients.clear()
     _clients[key] = client
     return create(client)
 
