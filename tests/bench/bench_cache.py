@@ -12,7 +12,7 @@ PEERS = {"stocaching": "stocaching", "manager": "a manager's dict", "memmap": "a
 
 def measure(quick: bool) -> list[Table]:
     def trial(what: str) -> dict[str, dict[str, float]]:
-        files, rounds = (64, 1) if quick else (512, 5)
+        files, rounds = (64, 1) if quick else (512, 11)
         rows = sample(python("vision"), HERE / "cache_trial.py", what, files, rounds)()
         return {f"{what}_{name}": figures for name, figures in rows.items()}
 
@@ -25,6 +25,7 @@ def measure(quick: bool) -> list[Table]:
             ratio("Cache against a list", "cached", "list"),
             *(ratio(f"Cache against {label}", "cached", peer) for peer, label in PEERS.items()),
             ratio("First epoch against no cache", "first_cached", "first_uncached"),
+            ratio("Refilling against no cache", "first_refilled", "first_uncached"),
         ]
         if recipe == "uint8":
             ratios.append(ratio("Cache against decode_image", "cached", "torch_decode_image"))

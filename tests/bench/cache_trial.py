@@ -125,14 +125,24 @@ def new_broker():
 
 
 def first_epochs(root, recipe, rounds):
-    """Each on a broker that has no memory yet, and with the start of its workers."""
+    """Each on a broker of its own, and with the start of its workers."""
 
     def first_epoch(make_dataset):
         with new_broker():
             return speed(DataLoader(make_dataset(root, recipe), **OPTIONS))
 
+    def refill():
+        """The broker has its pages already, which leaves the cost of storing the samples."""
+        with new_broker():
+            dataset = cached(root, recipe)
+            cache = dataset.loader if recipe.augment else dataset
+            speed(DataLoader(dataset, **OPTIONS))
+            cache.cache_clear()
+            return speed(DataLoader(dataset, **OPTIONS))
+
     contenders = {
         "first_cached": lambda: first_epoch(cached),
+        "first_refilled": refill,
         "first_uncached": lambda: first_epoch(uncached),
     }
     return interleave(contenders, rounds)
