@@ -1,8 +1,8 @@
-"""The size of a cache's small entries, and the cost of a hit among ten million of them."""
+"""The size of a cache's small entries, and the cost of a hit among millions of them."""
 
 from harness import HERE, Ratio, Table, python, sample
 
-FEW, MANY = 100_000, 10_000_000
+FEW, MANY = 100_000, 2_500_000
 LAYERS = {"cache": "Cache.get", "dataset": "CachedDataset"}
 
 
