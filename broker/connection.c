@@ -90,13 +90,19 @@ ssize_t connection_receive(const struct connection *connection, struct shm_reque
     struct shm_packet packet;
     int fds[SHM_MESSAGE_FDS];
     shm_packet_init(&packet, request, sizeof(*request), NULL, SHM_MESSAGE_FDS);
-    ssize_t length =
-        recvmsg(connection->socket.fd, &packet.header, MSG_DONTWAIT | MSG_TRUNC | MSG_CMSG_CLOEXEC);
+    ssize_t length = shm_packet_receive(connection->socket.fd, &packet, MSG_TRUNC);
     shm_packet_take_fds(&packet, fds);
     if (fds[1] >= 0)
         close(fds[1]);
     *fd = fds[0];
     return length;
+}
+
+static ssize_t receive_without_fds(const struct connection *connection, struct shm_request *request)
+{
+    struct shm_packet packet;
+    shm_packet_init(&packet, request, sizeof(*request), NULL, 0);
+    return shm_packet_receive(connection->socket.fd, &packet, MSG_TRUNC);
 }
 
 /* Some releases of gVisor never set POLLHUP on a Unix socket. */
@@ -126,19 +132,18 @@ bool connection_has_hung_up(const struct connection *connection)
     struct pollfd state = {.fd = connection->socket.fd};
     if (poll(&state, 1, 0) > 0 && state.revents & (POLLHUP | POLLERR))
         return true;
-    return !kernel_signals_hangups() && recv(state.fd, &(char){0}, 1, MSG_DONTWAIT) == 0;
+    return !kernel_signals_hangups() &&
+           receive_without_fds(connection, &(struct shm_request){0}) == 0;
 }
 
 bool connection_said_goodbye(struct connection *connection)
 {
     for (int unread = REQUESTS_PER_TURN; unread > 0 && !connection->ignored; unread--) {
         struct shm_request request = {0};
-        ssize_t length =
-            recv(connection->socket.fd, &request, sizeof(request), MSG_DONTWAIT | MSG_TRUNC);
-        if (length == 0 || (length < 0 && errno != ECONNRESET))
+        ssize_t length = receive_without_fds(connection, &request);
+        if (length <= 0)
             break;
-        if (length > 0 && !shm_request_problem(&request, (size_t)length) &&
-            request.type == SHM_TELL_GOODBYE)
+        if (!shm_request_problem(&request, (size_t)length) && request.type == SHM_TELL_GOODBYE)
             return true;
     }
     return false;

@@ -6,7 +6,6 @@
 #include "survey.h"
 #include "trim.h"
 
-#include <errno.h>
 #include <unistd.h>
 
 #define WAITING_TASK_POLL SHM_MS
@@ -51,9 +50,6 @@ static void connection_serve(struct connection *connection)
         struct shm_request request = {0};
         int fd;
         ssize_t length = connection_receive(connection, &request, &fd);
-        /* A reset says only that the peer left a reply unread; its own packets follow. */
-        if (length < 0 && errno == ECONNRESET)
-            continue;
         if (length < 0)
             return;
         const char *problem = shm_request_problem(&request, (size_t)length);

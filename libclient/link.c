@@ -293,7 +293,7 @@ static ssize_t receive_reply(const struct link *link, struct exchange *exchange)
     struct shm_reply *reply = &exchange->reply;
     memset(reply, 0, sizeof(*reply));
     shm_packet_init(&packet, reply, sizeof(*reply), NULL, SHM_MESSAGE_FDS);
-    ssize_t length = recvmsg(link->fd, &packet.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    ssize_t length = shm_packet_receive(link->fd, &packet, 0);
     if (length <= 0)
         return length;
 
@@ -322,7 +322,7 @@ int link_exchange(struct link *link, struct exchange *exchange)
         bool sent = exchange->sent;
         ssize_t result = sent ? receive_reply(link, exchange) : send_request(link, exchange);
         /* What the broker said before it hung up can still be read. */
-        if (result > 0 || (result < 0 && (errno == ECONNRESET || (!sent && errno == EPIPE)))) {
+        if (result > 0 || (result < 0 && !sent && (errno == ECONNRESET || errno == EPIPE))) {
             exchange->sent = true;
             continue;
         }

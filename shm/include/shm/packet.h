@@ -3,6 +3,7 @@
 
 #include <shm/message.h>
 
+#include <errno.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -31,6 +32,19 @@ static inline void shm_packet_init(struct shm_packet *packet, void *message, siz
     rights->cmsg_type = SCM_RIGHTS;
     rights->cmsg_len = CMSG_LEN(count * sizeof(int));
     memcpy(CMSG_DATA(rights), fds, count * sizeof(int));
+}
+
+/* A recvmsg() that never waits, and never fails with ECONNRESET. A reset means that the peer has
+ * closed with something unread. Linux reports it once, before the peer's last packets. gVisor
+ * reports it after them and for ever, in place of the end of the stream. */
+static inline ssize_t shm_packet_receive(int fd, struct shm_packet *packet, int flags)
+{
+    for (int resets = 0; resets < 2; resets++) {
+        ssize_t length = recvmsg(fd, &packet->header, flags | MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+        if (length >= 0 || errno != ECONNRESET)
+            return length;
+    }
+    return 0;
 }
 
 /* The descriptors that came, and then -1. The kernel has closed any that did not fit. */
