@@ -81,11 +81,14 @@ bool shm_lock_sleep(struct shm_lock *lock, int64_t since, int64_t until)
 
 /* The kernel clears the flags and wakes in one step. Were we stopped between the two, every later
  * notifier would think that nobody sleeps. A waiter that has flagged the word but is not asleep yet
- * finds it changed, and flags it again. */
+ * finds it changed, and flags it again.
+ *
+ * The call takes two words, and wakes the second's sleepers if it was not 0, as a flagged word
+ * never is. The first is a private dummy, because gVisor loses sleepers if both are shared. */
 SLOW_PATH void shm_event_wake(struct shm_event *event)
 {
-    uint32_t clear_flag = FUTEX_OP((uint32_t)FUTEX_OP_ANDN, SHM_EVENT_SLEEPERS, FUTEX_OP_CMP_EQ, 0);
-    syscall(SYS_futex, &event->word, FUTEX_WAKE_OP, INT_MAX, 0L, &event->word, clear_flag);
+    uint32_t clear_flag = FUTEX_OP((uint32_t)FUTEX_OP_ANDN, SHM_EVENT_SLEEPERS, FUTEX_OP_CMP_NE, 0);
+    syscall(SYS_futex, &(uint32_t){0}, FUTEX_WAKE_OP, 0, (long)INT_MAX, &event->word, clear_flag);
 }
 
 static uint32_t bit_of(uint64_t key)
