@@ -60,7 +60,8 @@ static struct member *admit(struct container *container, struct answer *answer)
         is_present ? member_new(container, generation << SHM_SLOT_BITS | slot) : NULL;
     if (!member) {
         refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot admit a client: %s%s",
-               is_present ? "" : "it cannot lock a file under --hugetlbfs: ", strerror(errno));
+               is_present ? "" : "it cannot open and lock a file under --hugetlbfs: ",
+               strerror(errno));
         return NULL;
     }
     shared->generation = generation;

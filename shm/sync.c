@@ -109,6 +109,7 @@ void shm_event_wake_key(struct shm_event *event, uint64_t key)
 void shm_event_force(struct shm_event *event)
 {
     atomic_fetch_add(&event->word, SHM_EVENT_STEP);
+    atomic_fetch_or(&event->word, SHM_SLEEPS_FOR_ANY); /* A word of 0 would wake nobody. */
     shm_event_wake(event);
 }
 

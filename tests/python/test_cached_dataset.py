@@ -422,3 +422,16 @@ def test_a_process_that_moves_on_to_another_broker_frees_the_memory_of_the_last(
 
     first = mappings_after_a_cache()
     assert [mappings_after_a_cache() for _ in range(3)] == [first] * 3
+
+
+@pytest.mark.filterwarnings("ignore:no broker answers")
+def test_a_process_that_comes_back_to_a_private_broker_starts_no_other(folder, peer):
+    def sockets_used():
+        sockets = []
+        for name in "abab":
+            os.environ["TSTAGE_SOCKET"] = str(folder / name)
+            sockets.append(CachedDataset(Counted())._store.address.client[0])
+        return sockets
+
+    sockets = peer(sockets_used).finish()
+    assert sockets[0] != sockets[1] and sockets[:2] == sockets[2:]

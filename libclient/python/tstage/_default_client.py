@@ -12,9 +12,10 @@ from tstage._errors import PermissionDenied, Unavailable
 
 T = TypeVar("T")
 
+_PRIVATE_SOCKETS = "/@tstage/"
+
 # By the environment that chose the broker and the container. A client that stays connected keeps
-# its regions mapped and warm from one epoch to the next. Only the latest is kept, because a client
-# also holds all the memory of a broker that has ended.
+# its regions mapped and warm from one epoch to the next.
 _clients: dict[tuple[str | None, str | None], Client] = {}
 
 
@@ -23,7 +24,14 @@ def start_private_broker() -> Broker:
 
     No other broker will ever listen there, so a forked child has none to wait for.
     """
-    return Broker(socket=f"/@tstage/{os.geteuid()}-{os.urandom(8).hex()}")
+    return Broker(socket=f"{_PRIVATE_SOCKETS}{os.geteuid()}-{os.urandom(8).hex()}")
+
+
+def _forget_brokers_of_others() -> None:
+    """A client holds all the memory of a broker that has ended. A private one ends with us."""
+    for key, client in list(_clients.items()):
+        if not client.socket.startswith(_PRIVATE_SOCKETS):
+            _clients.pop(key, None)
 
 
 def with_default_client(create: Callable[[Client], T]) -> T:
@@ -51,7 +59,7 @@ def with_default_client(create: Callable[[Client], T]) -> T:
                 stacklevel=2,
             )
         client = start_private_broker().connect(timeout=0)
-    _clients.clear()
+    _forget_brokers_of_others()
     _clients[key] = client
     return create(client)
 
