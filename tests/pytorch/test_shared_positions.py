@@ -456,7 +456,8 @@ def test_a_state_resumes_at_every_step_on_another_server_and_loads_nothing_twice
         resumed.load_state_dict(state)
         rest = take(resumed)
         assert len(rest) == (5 if state["finished"] else -count % 5)
-        assert sum(dataset.made) - made == 2 * len(rest)
+        # Fewer, if the server still keeps a batch that it made for the trainer before.
+        assert sum(dataset.made) - made <= 2 * len(rest)
         assert (rest + take(resumed))[: 15 - count] == expected[count : count + len(rest) + 5]
         resumed.close()
 
