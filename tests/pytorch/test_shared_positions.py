@@ -439,7 +439,7 @@ def test_a_subclass_that_changes_the_batches_is_read_as_it_is(serve):
     assert torch.cat(list(SharedLoader("train"))).tolist() == [0, 2, 4]
 
 
-def test_a_state_resumes_at_every_step_on_another_server_and_loads_nothing_twice(serve):
+def test_a_state_resumes_at_every_step_on_another_server_and_loads_nothing_twice(serve, observer):
     server, loader = serve(shuffled(Samples(10))), whole()
     states, expected = [(0, loader.state_dict())], []
     for _ in range(3):
@@ -456,10 +456,10 @@ def test_a_state_resumes_at_every_step_on_another_server_and_loads_nothing_twice
         resumed.load_state_dict(state)
         rest = take(resumed)
         assert len(rest) == (5 if state["finished"] else -count % 5)
-        # Fewer, if the server still keeps a batch that it made for the trainer before.
-        assert sum(dataset.made) - made <= 2 * len(rest)
+        assert sum(dataset.made) - made == 2 * len(rest)
         assert (rest + take(resumed))[: 15 - count] == expected[count : count + len(rest) + 5]
         resumed.close()
+        await_trainers(observer)  # Until then, the server keeps batches that the next could use.
 
 
 class OwnShuffle(torch.utils.data.Sampler):
