@@ -6,7 +6,7 @@ import re
 import pytest
 from support.pages import MIB
 from support.processes import Peer, in_thread, until
-from support.shell import needs, run
+from support.shell import library_from, needs, run
 
 import tstage
 
@@ -131,7 +131,6 @@ int ftruncate64(int fd, off_t bytes)
 def test_a_slow_brokers_vain_try_for_hugetlb_pages_takes_nothing_from_the_limit(
     tmp_path, monkeypatch
 ):
-    run("cc", "-shared", "-fPIC", "-o", tmp_path / "slow.so", "-xc", "-", input=SLOW_TRUNCATE)
-    monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "slow.so"))
+    monkeypatch.setenv("LD_PRELOAD", library_from(SLOW_TRUNCATE, tmp_path))
     with tstage.Broker(max_memory=64 * MIB) as broker, broker.connect() as client:
         assert client.empty(40 * MIB, "uint8").nbytes == 40 * MIB

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from support.pages import KIB, MIB
-from support.shell import needs, run
+from support.shell import library_from, needs, run
 
 from . import tour
 
@@ -31,9 +31,7 @@ pytestmark = needs("cc")
 
 @pytest.fixture(scope="module")
 def large_pages(tmp_path_factory):
-    library = tmp_path_factory.mktemp("pages") / "sysconf.so"
-    run("cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, "-xc", "-", input=SYSCONF)
-    return os.environ | {"LD_PRELOAD": str(library)}
+    return os.environ | {"LD_PRELOAD": library_from(SYSCONF, tmp_path_factory.mktemp("pages"))}
 
 
 def test_all_works(large_pages):

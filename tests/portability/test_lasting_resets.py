@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support.seccomp import denying
-from support.shell import needs, run
+from support.shell import library_from, needs, run
 
 from . import tour
 
@@ -40,9 +40,7 @@ pytestmark = needs("cc")
 
 @pytest.fixture(scope="module")
 def lasting_resets(tmp_path_factory):
-    library = tmp_path_factory.mktemp("resets") / "recvmsg.so"
-    run("cc", "-shared", "-fPIC", "-o", library, "-xc", "-", input=RECVMSG)
-    return os.environ | {"LD_PRELOAD": str(library)}
+    return os.environ | {"LD_PRELOAD": library_from(RECVMSG, tmp_path_factory.mktemp("resets"))}
 
 
 def test_a_broker_with_no_pidfds_notices_a_dead_client(lasting_resets):

@@ -7,7 +7,7 @@ import tempfile
 import pytest
 from support.build import BUILD, TSTAGED
 from support.pages import MIB
-from support.shell import needs, run
+from support.shell import library_from, needs
 
 import tstage
 
@@ -26,11 +26,10 @@ pytestmark = needs("cc")
 
 @pytest.fixture
 def start(tmp_path, spawn):
-    library, socket = tmp_path / "sysconf.so", str(tmp_path / "socket")
-    run("cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, "-xc", "-", input=SYSCONF)
+    library, socket = library_from(SYSCONF, tmp_path), str(tmp_path / "socket")
 
     def start(*options, many_cpus=True):
-        environment = os.environ | {"LD_PRELOAD": str(library) if many_cpus else ""}
+        environment = os.environ | {"LD_PRELOAD": library if many_cpus else ""}
         broker = spawn(TSTAGED, "--socket", socket, *options, env=environment)
         return broker, tstage.connect(socket=socket)
 

@@ -30,6 +30,13 @@ def run(*command, status=0, timeout=PATIENCE, **options):
     return done
 
 
+def library_from(source, folder):
+    """Compiles C source for LD_PRELOAD, and returns the library's path."""
+    library = str(folder / "preloaded.so")
+    run("cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, "-xc", "-", input=source)
+    return library
+
+
 def tstage(*arguments, **options):
     return run("tstage", *arguments, **options)
 
