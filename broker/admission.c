@@ -55,12 +55,16 @@ static struct member *admit(struct container *container, struct answer *answer)
     struct shm_slot *shared = &container->space.root->slots[slot];
     uint32_t generation = shared->generation % (SHM_CLIENT_MASK >> SHM_SLOT_BITS) + 1;
     answer->fds[1] = store_open_presence(&container->broker->store, &container->entry, slot);
-    bool is_present = answer->fds[1] >= 0 || !container->broker->options.store;
-    struct member *member =
-        is_present ? member_new(container, generation << SHM_SLOT_BITS | slot) : NULL;
+    if (answer->fds[1] < 0 && container->broker->options.store) {
+        refuse(answer, TSTAGE_RESOURCE_EXHAUSTED,
+               "the broker cannot admit a client: it cannot open and lock a file under "
+               "--hugetlbfs: %s",
+               strerror(errno));
+        return NULL;
+    }
+    struct member *member = member_new(container, generation << SHM_SLOT_BITS | slot);
     if (!member) {
-        refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot admit a client: %s%s",
-               is_present ? "" : "it cannot open and lock a file under --hugetlbfs: ",
+        refuse(answer, TSTAGE_RESOURCE_EXHAUSTED, "the broker cannot admit a client: %s",
                strerror(errno));
         return NULL;
     }
