@@ -8,7 +8,7 @@ import loader_kit as kit
 import numpy as np
 import torch
 
-from tstage.torch import DataLoader
+from tstage.torch import DataLoader, SharedLoader
 
 
 class Samples(torch.utils.data.Dataset):
@@ -51,6 +51,18 @@ def indices(batches):
 
 def results_of(*jobs):
     return [job.receive() for job in jobs]
+
+
+class Stream:
+    def __init__(self, length):
+        self.length = length
+
+    def __iter__(self):
+        return iter(range(self.length))
+
+
+def whole(name="train", **options):
+    return SharedLoader(name, whole=True, **options)
 
 
 def row_of(observer, name="train"):
