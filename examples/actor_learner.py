@@ -20,6 +20,11 @@ ACTOR_DIES_AT, MOST_UPDATES = 5, 500
 PATIENCE = 60
 
 
+def say(line: str) -> None:
+    """In one write, so that the lines of different processes never run together."""
+    print(f"{line}\n", end="", flush=True)
+
+
 def chance_of_right(weights: np.ndarray, observations: np.ndarray) -> np.ndarray:
     return (1 + np.tanh(observations @ weights / 2)) / 2
 
@@ -30,7 +35,7 @@ def act(number: int, policy: tstage.Snapshot, episodes: tstage.Queue) -> None:
     for count in itertools.count():
         version, weights = policy.latest(copy=False)  # at once, and never half written
         if count == 0:
-            print(f"actor {number} begins with version {version}", flush=True)
+            say(f"actor {number} begins with version {version}")
         observation, _ = game.reset(seed=int(random.integers(2**31)))
         seen, actions, fell, lasted = [], [], False, False
         while not (fell or lasted):
@@ -69,12 +74,12 @@ def learn(client: tstage.Client) -> None:
         weights = improve(weights, batch)
         version = policy.publish(weights)
         if update == ACTOR_DIES_AT:
-            print(f"killing actor 0 at version {version}", flush=True)
+            say(f"killing actor 0 at version {version}")
             actors[0].kill()
             start_actor()
         score = np.mean([actions.shape[0] for _, actions, _ in batch])
         if score >= GOOD_ENOUGH and any(actor == 2 for _, _, actor in batch):
-            print(f"the pole stands for {score:.0f} steps after {update} updates")
+            say(f"the pole stands for {score:.0f} steps after {update} updates")
             return
     sys.exit("error: the policy did not learn")
 

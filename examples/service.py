@@ -19,13 +19,18 @@ WORKERS, REQUESTS, FATAL_REQUEST = 2, 20, 7
 PATIENCE = 60
 
 
+def say(line: str) -> None:
+    """In one write, so that the lines of different processes never run together."""
+    print(f"{line}\n", end="", flush=True)
+
+
 def work(requests: tstage.Queue, replies: tstage.Map) -> None:
     with contextlib.suppress(tstage.EndOfSequence):
         while True:
             with requests.lease() as job:  # if we die in here, another worker gets the request
                 number, image = job.values
                 if number == FATAL_REQUEST and job.attempt == 1:
-                    print(f"killing the worker that has request {number.item()}", flush=True)
+                    say(f"killing the worker that has request {number.item()}")
                     os.kill(os.getpid(), signal.SIGKILL)
                 # A worker that died between this put and the end of its lease has replied already.
                 with contextlib.suppress(tstage.AlreadyExists):
@@ -37,7 +42,7 @@ async def serve(requests: tstage.Queue, replies: tstage.Map) -> None:
         image = np.full((3, 224, 224), number, np.float32)
         await requests.aput([number, image], timeout=PATIENCE)
         brightness, attempt = await replies.aget(number, timeout=PATIENCE)
-        print(f"request {number}: brightness {brightness.item()}, on attempt {attempt.item()}")
+        say(f"request {number}: brightness {brightness.item()}, on attempt {attempt.item()}")
 
     await asyncio.gather(*map(handle, range(REQUESTS)))
 

@@ -52,6 +52,11 @@ class Images(torch.utils.data.Dataset):
         return image, self.labels[index], index
 
 
+def say(line: str) -> None:
+    """In one write, so that the lines of different processes never run together."""
+    print(f"{line}\n", end="", flush=True)
+
+
 def serve(name: str, dataset: Images) -> None:
     workers = {"num_workers": 1, "persistent_workers": True, "max_restarts": 3}
     loader = DataLoader(dataset, BATCH, shuffle=dataset.augment, **workers)
@@ -72,10 +77,9 @@ def train(model: "Model", validate_every: int, folder: Path) -> None:
     trainer.fit(model, *loaders, ckpt_path="last")
     accuracy = trainer.validate(model, loaders[1], verbose=False)[0]["accuracy"]
     passes = {kind: len(numbers) for kind, numbers in model.whole_passes.items()}
-    print(
+    say(
         f"learning rate {model.rate}: accuracy {accuracy:.1%}, after {passes['training']} training "
-        f"and {passes['validation']} validation passes with each sample once",
-        flush=True,
+        f"and {passes['validation']} validation passes with each sample once"
     )
 
 
@@ -125,7 +129,7 @@ class Model(lightning.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.seen, self.whole_passes = checkpoint["check"]
-        print(f"resuming after step {checkpoint['global_step']}", flush=True)
+        say(f"resuming after step {checkpoint['global_step']}")
 
 
 class Job:
@@ -164,7 +168,7 @@ def supervise(server: Job, trainers: list[Job], first_trainer: Connection) -> No
             step = first_trainer.recv()
             if troubles:
                 victim, strike = troubles.pop(0)
-                print(f"killing {victim} at step {step}", flush=True)
+                say(f"killing {victim} at step {step}")
                 strike()
             first_trainer.send("go on")
 
